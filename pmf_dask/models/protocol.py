@@ -138,6 +138,15 @@ class Model(Protocol):
     def sweep(self, number: int) -> list[Step]:
         """The steps of a sweep, counted from 1."""
 
+    def inherit(self, old: Shared) -> list[Step]:
+        """Steps that follow `start` in a warm start, once an earlier run's rows are in place.
+
+        `old` is that run's global values. It had this preset and rank, but maybe another method.
+        """
+
+    def fold_in(self, mode: int) -> list[Step]:
+        """Steps from zeroed rows of a mode to their posterior, given all else as it is."""
+
     def watch(self, shared: Shared, rows: Rows, cells: Array) -> dict[str, Any]:
         """What to trace after each sweep. `cells` is (n, order), as rows of the table."""
 
@@ -152,6 +161,9 @@ class Model(Protocol):
 
     def report_rows(self, rows: Rows, shared: Shared, mode: int) -> dict[str, Array]:
         """Rows as a run stores them: unpadded, and in the data's units."""
+
+    def recover_rows(self, report: Rows, shared: Shared, mode: int, rows: Rows) -> None:
+        """Fill zeroed `rows` from what `report_rows` gave for a sampler's draw."""
 
     def report_shared(self, shared: Shared) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """Global values as a run stores them: those of the whole model, then those of each mode."""

@@ -15,7 +15,7 @@ from pmf_dask.models.counts.evidence import MASKED, CountEntries, Law
 from pmf_dask.models.counts.priors import Context, LearnedPrior
 from pmf_dask.models.counts.rescaling import plain_gammas, rescale
 from pmf_dask.models.counts.spec import CountSpec
-from pmf_dask.models.counts.table import store_law
+from pmf_dask.models.counts.table import moment_sums, store_law
 from pmf_dask.models.counts.updates import ModeUpdate
 from pmf_dask.models.counts.weights import weight_state
 from pmf_dask.models.domains import Domain
@@ -29,12 +29,15 @@ from pmf_dask.models.protocol import (
     Span,
     Step,
     Sums,
+    keep_shared,
 )
 from pmf_dask.models.stopping import has_converged, record_objective
 from pmf_dask.models.totals import total_step
 
 EMPTY = 1e-9  # the size of a component that starts empty
+FOLD_IN_PASSES = 50
 LIVE_SHARE = 0.002  # of the entries: a component with less does not count in the effective rank
+_TINY = 1e-300
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,17 @@ class CountModel:
             steps[at:at] = learning
         return [*steps, GlobalStep(partial(self._judge, updates[-1].mode, number))]
 
+    def inherit(self, old: Shared) -> list[Step]:
+        modes = self.spec.modes
+        learned = {name: old.get(name, {}) for name in ("weights", *(f"prior {m}" for m in modes))}
+        rows = [RowStep(m, self._moments, partial(self._started, m)) for m in modes]
+        return [GlobalStep(lambda shared, rng: shared | learned), *rows]
+
+    def fold_in(self, mode: int) -> list[Step]:
+        solve = EntryStep(mode, ModeUpdate(self.spec, mode, scored=False).prepare, keep_shared)
+        start = RowStep(mode, partial(self._start_rows, mode), keep_shared)
+        return [start, *[solve] * FOLD_IN_PASSES]
+
     def _judge(self, mode: int, number: int, shared: Shared, rng: np.random.Generator) -> Shared:
         spec = self.spec
         fit = spec.fit(shared, mode)
@@ -158,6 +172,10 @@ class CountModel:
         logs[:, spec.start_rank or spec.rank :] += np.log(EMPTY)
         logs = spec.priors[mode].start(logs, context)
         return store_law(context.own, Law(logs, np.exp(logs)), len(spec.shape))
+
+    def _moments(self, shared: Shared, key: np.uint64, rows: Rows, span: Span) -> Sums:
+        mean = rows["mean"][span.in_table, : self.spec.rank].astype(np.float64)
+        return moment_sums(mean, rows["variance"][span.in_table] if "variance" in rows else 0.0)
 
     def _started(self, mode: int, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
         columns = self.spec.priors[mode].columns(sums, "gibbs")  # the first rows are like a draw
@@ -218,6 +236,10 @@ class CountModel:
             spread = 0.0 if mode else weights["variance"] / weights["mean"] ** 2
             report["variance"] = rows["variance"] * multiplier**2 * (1 + spread) + mean**2 * spread
         return {name: array.astype(spec.dtype) for name, array in report.items()}
+
+    def recover_rows(self, report: Rows, shared: Shared, mode: int, rows: Rows) -> None:
+        mean = report["factors"] / np.maximum(self._multiplier(shared, mode), _TINY)
+        store_law(rows, Law(np.log(np.maximum(mean, _TINY)), mean), len(self.spec.shape))
 
     def report_shared(self, shared: Shared) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """A new row is like those of its mode. Several of the priors have no finite variance."""

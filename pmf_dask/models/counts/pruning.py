@@ -43,6 +43,13 @@ class PruningModel(CountModel):
         moves = [RowStep(mode, _move_rows, keep_shared) for mode in self.spec.modes]
         return [*super().sweep(number), GlobalStep(partial(self._decide, number)), *moves]
 
+    def fold_in(self, mode: int) -> list[Step]:
+        def end_trial(shared: Shared, rng: np.random.Generator) -> Shared:
+            return _settled(shared) | {"move": _TAKE_BACK if "aside" in shared else _LEAVE}
+
+        moves = [RowStep(m, _move_rows, keep_shared) for m in self.spec.modes]
+        return [GlobalStep(end_trial), *moves, *super().fold_in(mode)]
+
     def _decide(self, number: int, shared: Shared, rng: np.random.Generator) -> Shared:
         objective, aside = shared["objective"], shared.get("aside")
         gain = objective - shared.get("previous", objective)

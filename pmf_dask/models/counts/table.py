@@ -49,14 +49,12 @@ def store_law(own: Rows, law: Law, order: int) -> Sums:
         own["scale"][:] = np.exp(largest)
     np.maximum(np.exp(logs, dtype=dtype), floor_of(dtype.name, order), out=own["typical"][:, :rank])
     own["mean"][:, :rank] = law.mean
-    variance = np.zeros(rank)
     if "variance" in own:
         own["variance"][:] = law.variance
-        variance = column_sums(law.variance) + variance
-    second = np.einsum("ik,ik->k", law.mean, law.mean) + variance
-    return {
-        "rows": len(logs),
-        "first": column_sums(law.mean),
-        "second": second,
-        "variance": variance,
-    }
+    return moment_sums(law.mean, law.variance if "variance" in own else 0.0)
+
+
+def moment_sums(mean: Array, variance: Array | float) -> Sums:
+    variance = column_sums(variance) + np.zeros(mean.shape[1])
+    second = np.einsum("ik,ik->k", mean, mean) + variance
+    return {"rows": len(mean), "first": column_sums(mean), "second": second, "variance": variance}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from pmf_dask.models.domains import Domain
 from pmf_dask.models.gaussian.rotation import rotation_steps
 from pmf_dask.models.gaussian.rows import moment_sums, start_rows
 from pmf_dask.models.gaussian.spec import GaussianSpec
-from pmf_dask.models.gaussian.updates import ModeUpdate
+from pmf_dask.models.gaussian.updates import ModeUpdate, move_priors
 from pmf_dask.models.protocol import (
     EntryStep,
     GlobalStep,
@@ -29,12 +29,14 @@ from pmf_dask.models.protocol import (
     Span,
     Step,
     Sums,
+    keep_shared,
 )
 from pmf_dask.models.stopping import has_converged, record_objective
 from pmf_dask.models.totals import total_step
 
 HELD_SWEEPS = 10  # VB prunes for good, so it holds the noise and priors until the rows fit
 START_BIAS_VARIANCE = 0.25
+FOLD_IN_PASSES = 50  # for rows that are solved one component at a time
 LIVE_STRENGTH = 0.03  # of the data's sd: a weaker component does not count in the effective rank
 
 
@@ -119,6 +121,30 @@ class GaussianModel:
             ] + steps
         return [*steps, GlobalStep(partial(self._judge, method, number))]
 
+    def inherit(self, old: Shared) -> list[Step]:
+        spec = self.spec
+        method = "gibbs" if spec.method == "gibbs" else "vb"
+
+        def take_over(shared: Shared, rng: np.random.Generator) -> Shared:
+            names = ["intercept", *["noise"] * (spec.fixed_noise_precision is None)]
+            shared = shared | {name: old[name] for name in names}
+            return move_priors(spec, shared, tuple(spec.modes), method, rng)
+
+        steps: list[Step] = [RowStep(m, self._moments, partial(_keep_sums, m)) for m in spec.modes]
+        steps.append(GlobalStep(take_over))
+        if method == "gibbs":  # over-relaxation would swing new rows about their random start
+            plain = [
+                ModeUpdate(replace(spec, relaxation=0.0), m, method, False) for m in spec.modes
+            ]
+            steps += [EntryStep(u.mode, u.prepare, u.conclude) for u in plain]
+        return steps
+
+    def fold_in(self, mode: int) -> list[Step]:
+        spec = replace(self.spec, relaxation=0.0)
+        solve = EntryStep(mode, ModeUpdate(spec, mode, spec.method, False).prepare, keep_shared)
+        passes = FOLD_IN_PASSES if spec.nonnegative else 1
+        return [RowStep(mode, self._start_rows, keep_shared), *[solve] * passes]
+
     def _phase(self, number: int) -> tuple[str, bool]:
         """The method of a sweep, and whether it learns the noise and the priors.
 
@@ -157,6 +183,9 @@ class GaussianModel:
     def _start_rows(self, shared: Shared, key: np.uint64, rows: Rows, span: Span) -> Sums:
         sd = math.sqrt(self.spec.start_variance)
         return start_rows(rows, span, self.rank, sd, self.spec.nonnegative, key)
+
+    def _moments(self, shared: Shared, key: np.uint64, rows: Rows, span: Span) -> Sums:
+        return moment_sums(rows, span, self.rank)
 
     def _drop_spread(self, shared: Shared, key: np.uint64, rows: Rows, span: Span) -> Sums:
         rows["spread"][span.in_table] = rows["bias_variance"][span.in_table] = 0
@@ -207,6 +236,10 @@ class GaussianModel:
             if spec.biased:
                 report["bias_variance"] = scaled(rows["bias_variance"], spec.scale**2)
         return report
+
+    def recover_rows(self, report: Rows, shared: Shared, mode: int, rows: Rows) -> None:
+        rows["mean"][:, : self.rank] = report["factors"] / self._factor_scale
+        rows["bias"][:] = report.get("bias", 0.0) / self.spec.scale
 
     def report_shared(self, shared: Shared) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         spec, unit = self.spec, self._factor_scale
