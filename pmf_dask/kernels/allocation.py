@@ -6,7 +6,7 @@ the rows being updated, padded like the table. Row i has the entries from starts
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,21 +17,26 @@ from pmf_dask.kernels.vectors import (
     FLUSH_DENORMALS,
     LANES,
     count_below,
+    larger,
     like,
     load,
-    load_transposed,
+    logarithm,
     peek,
+    pick,
     poke,
     prefetch,
     repeat,
     running_total,
     store,
     swap_float_mode,
+    total,
+    totals,
 )
 
 BATCH = 64  # entries summed in working precision before the sums move into float64
-AHEAD = 24  # entries between a prefetch and its use
+AHEAD = 48  # entries between a prefetch and its use
 _NO_VALUES = np.empty(0)
+Eight = tuple[Any, Any, Any, Any, Any, Any, Any, Any]
 
 
 class Runs(NamedTuple):
@@ -54,7 +59,7 @@ def unscaled(rows: Array) -> Scaled:
 def entry_values(runs: Runs, own: Scaled, table: Scaled) -> Array:
     """f for each entry, and 1 for entries outside the runs."""
     values, ones = np.ones(len(runs.others)), np.empty(0, table.rows.dtype)
-    _pass(runs, own, table, ones, False, values, np.empty((0, 0)), _scratch(table.rows))
+    _pass(runs, own, table, ones, values, np.empty((0, 0)), _scratch(table.rows))
     return values
 
 
@@ -67,7 +72,6 @@ def weighted_sums(runs: Runs, table: Array, weights: Array | None = None) -> Arr
         unscaled(table[:0]),
         unscaled(table),
         weights,
-        False,
         _NO_VALUES,
         sums,
         _scratch(table),
@@ -76,13 +80,11 @@ def weighted_sums(runs: Runs, table: Array, weights: Array | None = None) -> Arr
 
 
 def expected_counts(
-    runs: Runs, own: Scaled, table: Scaled, counts: Array, with_values: bool
-) -> tuple[Array, Array]:
-    """Σ x u_k h_k / f over each row's positive counts x, and their f if that is wanted."""
-    sums, values = np.zeros(own.rows.shape), np.ones(len(counts) * with_values)
-    _pass(runs, own, table, counts, True, values, sums, _scratch(table.rows))
-    sums *= own.rows
-    return sums, values
+    runs: Runs, own: Scaled, table: Scaled, counts: Array, scored: bool
+) -> tuple[Array, float]:
+    """Σ x u_k h_k / f over each row's positive counts x, and Σ x ln f if it is `scored`."""
+    sums = np.zeros(own.rows.shape)
+    return sums, _expect(runs, own, table, counts, scored, sums, _scratch(table.rows))
 
 
 def split_counts(
@@ -123,13 +125,14 @@ class _Batch(NamedTuple):
     offsets: Array  # where each h starts
     entries: Array
     factors: Array
-    dots: Array  # (BATCH + 64,): each entry's f, and then a square of partial sums
+    sums: Array  # (width,): a row's, in working precision
 
 
 def _scratch(table: Array) -> _Batch:
     rows = aligned_zeros((BATCH, table.shape[1]), table.dtype)
     offsets, entries = np.zeros((2, BATCH + LANES), np.int64)
-    return _Batch(rows, offsets, entries, *np.zeros((2, BATCH + LANES * LANES), table.dtype))
+    factors = np.zeros(BATCH + LANES, table.dtype)
+    return _Batch(rows, offsets, entries, factors, aligned_zeros((table.shape[1],), table.dtype))
 
 
 @inlined
@@ -157,13 +160,13 @@ def _scale(others: Array, entry: int, table: Scaled, own: Scaled, row: int) -> f
 
 @inlined
 def _collect(
-    others: Array, first: int, stop: int, table: Array, weights: Array, signed: bool, batch: _Batch
+    others: Array, first: int, stop: int, table: Array, weights: Array, batch: _Batch
 ) -> int:
     """List the entries whose weight counts, then weightless ones up to a multiple of eight."""
     width, count, last = table.shape[1], 0, len(others) - 1
     for entry in range(first, stop):
         weight = peek(weights, entry) if len(weights) else batch.factors.dtype.type(1)
-        if weight > 0 or (signed and weight < 0):
+        if weight != 0:
             if others.shape[1] == 1:
                 ahead = peek(others, min(entry + BATCH, last)) * width
                 prefetch(table, ahead), prefetch(table, ahead + width - 1)
@@ -180,47 +183,132 @@ def _collect(
 
 
 @inlined
-def _dot_products(own: Array, at: int, source: Array, count: int, batch: _Batch) -> None:
-    """Eight entries at a time, so that one transposition replaces eight sums across lanes."""
-    offsets, dots = batch.offsets, batch.dots
-    for first in range(0, count, LANES):
-        h0, h1, h2, h3 = (
-            peek(offsets, first),
-            peek(offsets, first + 1),
-            peek(offsets, first + 2),
-            peek(offsets, first + 3),
-        )
-        h4, h5, h6, h7 = (
-            peek(offsets, first + 4),
-            peek(offsets, first + 5),
-            peek(offsets, first + 6),
-            peek(offsets, first + 7),
-        )
-        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = like(dots, 0.0)
-        for q in range(0, source.shape[1], LANES):
-            u = load(own, at + q)
-            s0, s1 = s0 + u * load(source, h0 + q), s1 + u * load(source, h1 + q)
-            s2, s3 = s2 + u * load(source, h2 + q), s3 + u * load(source, h3 + q)
-            s4, s5 = s4 + u * load(source, h4 + q), s5 + u * load(source, h5 + q)
-            s6, s7 = s6 + u * load(source, h6 + q), s7 + u * load(source, h7 + q)
-        store(dots, BATCH, s0), store(dots, BATCH + 8, s1), store(dots, BATCH + 16, s2)
-        store(dots, BATCH + 24, s3), store(dots, BATCH + 32, s4), store(dots, BATCH + 40, s5)
-        store(dots, BATCH + 48, s6), store(dots, BATCH + 56, s7)
-        t = load_transposed(dots, BATCH, LANES)
-        store(dots, first, ((t[0] + t[1]) + (t[2] + t[3])) + ((t[4] + t[5]) + (t[6] + t[7])))
+def _eight(array: Array, first: int, last: int, step: int) -> Eight:
+    """Every `step`-th element from `first` on, repeating the one at `last` once that is reached."""
+    return (
+        np.intp(peek(array, first)),
+        np.intp(peek(array, min(first + step, last))),
+        np.intp(peek(array, min(first + 2 * step, last))),
+        np.intp(peek(array, min(first + 3 * step, last))),
+        np.intp(peek(array, min(first + 4 * step, last))),
+        np.intp(peek(array, min(first + 5 * step, last))),
+        np.intp(peek(array, min(first + 6 * step, last))),
+        np.intp(peek(array, min(first + 7 * step, last))),
+    )
 
 
 @inlined
-def _add_batch(source: Array, count: int, batch: _Batch, sums: Array, at: int) -> None:
-    offsets, factors = batch.offsets, batch.factors
+def _times(h: Eight, n: int) -> Eight:
+    return h[0] * n, h[1] * n, h[2] * n, h[3] * n, h[4] * n, h[5] * n, h[6] * n, h[7] * n
+
+
+@inlined
+def _dot_products(own: Array, at: int, source: Array, h: Eight) -> Any:
+    """A vector with the product of one row and each of eight others."""
+    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = like(source, 0.0)
     for q in range(0, source.shape[1], LANES):
-        s0 = s1 = s2 = s3 = like(factors, 0.0)
-        for slot in range(0, count, 4):
-            s0 += repeat(factors, slot) * load(source, peek(offsets, slot) + q)
-            s1 += repeat(factors, slot + 1) * load(source, peek(offsets, slot + 1) + q)
-            s2 += repeat(factors, slot + 2) * load(source, peek(offsets, slot + 2) + q)
-            s3 += repeat(factors, slot + 3) * load(source, peek(offsets, slot + 3) + q)
-        store(sums, at + q, load(sums, at + q) + like(sums, (s0 + s1) + (s2 + s3)))
+        u = load(own, at + q)
+        s0, s1 = s0 + u * load(source, h[0] + q), s1 + u * load(source, h[1] + q)
+        s2, s3 = s2 + u * load(source, h[2] + q), s3 + u * load(source, h[3] + q)
+        s4, s5 = s4 + u * load(source, h[4] + q), s5 + u * load(source, h[5] + q)
+        s6, s7 = s6 + u * load(source, h[6] + q), s7 + u * load(source, h[7] + q)
+    return totals((s0, s1, s2, s3, s4, s5, s6, s7))
+
+
+@inlined
+def _add_eight(source: Array, h: Eight, factors: Array, at: int, sums: Array) -> None:
+    w0, w1 = repeat(factors, at), repeat(factors, at + 1)
+    w2, w3 = repeat(factors, at + 2), repeat(factors, at + 3)
+    w4, w5 = repeat(factors, at + 4), repeat(factors, at + 5)
+    w6, w7 = repeat(factors, at + 6), repeat(factors, at + 7)
+    for q in range(0, source.shape[1], LANES):
+        even = load(sums, q) + w0 * load(source, h[0] + q) + w2 * load(source, h[2] + q)
+        odd = w1 * load(source, h[1] + q) + w3 * load(source, h[3] + q)
+        even = even + w4 * load(source, h[4] + q) + w6 * load(source, h[6] + q)
+        odd = odd + w5 * load(source, h[5] + q) + w7 * load(source, h[7] + q)
+        store(sums, q, even + odd)
+
+
+@inlined
+def _flush(partial: Array, sums: Array, at: int) -> None:
+    for q in range(0, len(partial), LANES):
+        store(sums, at + q, load(sums, at + q) + like(sums, load(partial, q)))
+        store(partial, q, like(partial, 0.0))
+
+
+@inlined
+def _prefetch_rows(others: Array, entry: int, table: Scaled, with_scale: bool) -> None:
+    for ahead in range(LANES):
+        row, width = peek(others, entry + ahead), table.rows.shape[1]
+        prefetch(table.rows, row * width), prefetch(table.rows, (row + 1) * width - 1)
+        if with_scale:
+            prefetch(table.scale, row)
+
+
+@inlined
+def _eight_counts(counts: Array, entry: int, stop: int, scratch: Array) -> Any:
+    """Masked cells, and whatever lies from `stop` on, are zeros."""
+    if entry + LANES > stop:
+        for lane in range(LANES):
+            poke(scratch, BATCH + lane, peek(counts, entry + lane) if entry + lane < stop else 0)
+        return larger(load(scratch, BATCH), like(counts, 0.0))
+    return larger(load(counts, entry), like(counts, 0.0))
+
+
+@inlined
+def _eight_offsets(others: Array, entry: int, stop: int, slot: int, width: int) -> Eight:
+    """Where eight entries' h start: in the table for a matrix, and else in the batch."""
+    if others.shape[1] > 1:
+        s = slot
+        return _times((s, s + 1, s + 2, s + 3, s + 4, s + 5, s + 6, s + 7), width)
+    if entry + LANES <= stop:
+        return _times(_eight(others, entry, entry + LANES, 1), width)
+    return _times(_eight(others, entry, stop - 1, 1), width)
+
+
+@inlined
+def _eight_scales(others: Array, entry: int, stop: int, table: Scaled, size: float) -> Any:
+    scales, modes = like(table.scale, size), others.shape[1]
+    for mode in range(modes):
+        lines = _eight(others, entry * modes + mode, (stop - 1) * modes + mode, modes)
+        scales *= pick(table.scale, lines)
+    return scales
+
+
+@kernel
+def _expect(
+    runs: Runs, own: Scaled, table: Scaled, counts: Array, scored: bool, sums: Array, batch: _Batch
+) -> float:
+    """Each stage takes a whole batch, so that the CPU can overlap its groups of eight entries."""
+    float_mode, width = swap_float_mode(FLUSH_DENORMALS), table.rows.shape[1]
+    others, factors, fit = runs.others, batch.factors, like(sums, 0.0)
+    is_matrix = others.shape[1] == 1
+    source = table.rows if is_matrix else batch.rows
+    for row in range(len(runs.starts)):
+        at = row * width
+        for first in range(runs.starts[row], runs.stops[row], BATCH):
+            stop = min(first + BATCH, runs.stops[row])
+            for slot in range(0 if is_matrix else (stop - first + LANES - 1) & -LANES):
+                _gather(others, min(first + slot, stop - 1), table.rows, source, slot * width)
+            for entry in range(first, stop, LANES):
+                if is_matrix and entry + AHEAD + LANES <= len(others):
+                    _prefetch_rows(others, entry + AHEAD, table, scored)
+                h = _eight_offsets(others, entry, stop, entry - first, width)
+                store(factors, entry - first, _dot_products(own.rows, at, source, h))
+            for entry in range(first, stop, LANES):
+                x, f = _eight_counts(counts, entry, stop, factors), load(factors, entry - first)
+                store(factors, entry - first, x / f)
+                if scored:
+                    scales = _eight_scales(others, entry, stop, table, peek(own.scale, row))
+                    fit += like(sums, x) * logarithm(like(sums, f) * scales)
+            for entry in range(first, stop, LANES):
+                h = _eight_offsets(others, entry, stop, entry - first, width)
+                _add_eight(source, h, factors, entry - first, batch.sums)
+            _flush(batch.sums, sums, at)
+        for q in range(at, at + width, LANES):
+            store(sums, q, load(sums, q) * like(sums, load(own.rows, q)))
+    swap_float_mode(float_mode)
+    return total(fit)
 
 
 @kernel
@@ -229,28 +317,29 @@ def _pass(
     own: Scaled,
     table: Scaled,
     weights: Array,
-    divide: bool,
     values: Array,
     sums: Array,
     batch: _Batch,
 ) -> None:
-    """Whichever of `own`, `weights`, `values` and `sums` is empty is left out."""
+    """Fills `values` or `sums`, whichever is not empty. Empty `weights` are ones."""
     float_mode, width = swap_float_mode(FLUSH_DENORMALS), table.rows.shape[1]
     source = table.rows if runs.others.shape[1] == 1 else batch.rows
     for row in range(len(runs.starts)):
         for first in range(runs.starts[row], runs.stops[row], BATCH):
             stop = min(first + BATCH, runs.stops[row])
-            count = _collect(runs.others, first, stop, table.rows, weights, not divide, batch)
-            if len(own.rows):
-                _dot_products(own.rows, row * width, source, count, batch)
+            count = _collect(runs.others, first, stop, table.rows, weights, batch)
+            for slot in range(0, count, LANES):
+                h = _eight(batch.offsets, slot, slot + LANES, 1)
+                if len(sums):
+                    _add_eight(source, h, batch.factors, slot, batch.sums)
+                else:
+                    store(batch.factors, slot, _dot_products(own.rows, row * width, source, h))
             for slot in range(count if len(values) else 0):
                 entry = peek(batch.entries, slot)
                 scale = _scale(runs.others, entry, table, own, row)
-                poke(values, entry, peek(batch.dots, slot) * scale)
-            for slot in range(0, count if divide else 0, LANES):
-                store(batch.factors, slot, load(batch.factors, slot) / load(batch.dots, slot))
+                poke(values, entry, peek(batch.factors, slot) * scale)
             if len(sums):
-                _add_batch(source, count, batch, sums, row * width)
+                _flush(batch.sums, sums, row * width)
     swap_float_mode(float_mode)
 
 

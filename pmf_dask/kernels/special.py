@@ -8,40 +8,36 @@ import numpy as np
 
 from pmf_dask.kernels.jit import kernel
 from pmf_dask.kernels.layout import Array
+from pmf_dask.kernels.vectors import logarithm
 
 _SHIFT = 8  # steps of the recurrence, after which the asymptotic series is good to 1e-13
+_LOG_ROOT_2PI = 0.9189385332046728
 
 
 def digamma_and_log_gamma(x: Array) -> tuple[Array, Array]:
-    """For 1e-100 < x < 1e30. The logarithms are NumPy's, which are vectorized."""
+    """For 1e-100 < x < 1e30."""
     x = np.ascontiguousarray(x, np.float64)
-    digamma, log_gamma, product = np.empty((3, *x.shape))
-    _rational_parts(x.ravel(), digamma.ravel(), log_gamma.ravel(), product.ravel())
-    log_gamma -= np.log(product, out=product)
-    shifted = x + _SHIFT
-    logarithm = np.log(shifted, out=product)
-    digamma += logarithm
-    shifted -= 0.5
-    log_gamma += np.multiply(shifted, logarithm, out=shifted)
+    digamma, log_gamma = np.empty((2, *x.shape))
+    _digamma_and_log_gamma(x.ravel(), digamma.ravel(), log_gamma.ravel())
     return digamma, log_gamma
 
 
 @kernel
-def _rational_parts(x: Array, digamma: Array, log_gamma: Array, products: Array) -> None:
+def _digamma_and_log_gamma(x: Array, digamma: Array, log_gamma: Array) -> None:
     for i in range(len(x)):
         product, slope = x[i], 1.0  # of x (x + 1) ... (x + 7)
         for step in range(1, _SHIFT):
             product, slope = product * (x[i] + step), slope * (x[i] + step) + product
         y = x[i] + _SHIFT
-        r = 1 / y
+        both = 1 / (y * product)  # one division serves for two
+        r, log_y = both * product, logarithm(y)
         s = r * r
-        psi = 1 / 240 - s * (1 / 132 - s * (691 / 32760 - s / 12))
+        psi = 1 / 240 - s * (1 / 132 - s * (691 / 32760 - s * (1 / 12)))
         psi = s * (1 / 12 - s * (1 / 120 - s * (1 / 252 - s * psi)))
-        gamma = 1 / 1680 - s * (1 / 1188 - s * 691 / 360360)
+        gamma = 1 / 1680 - s * (1 / 1188 - s * (691 / 360360))
         gamma = r * (1 / 12 - s * (1 / 360 - s * (1 / 1260 - s * gamma)))
-        digamma[i] = -r / 2 - psi - slope / product
-        log_gamma[i] = 0.9189385332046728 - y + gamma  # ln √(2π)
-        products[i] = product
+        digamma[i] = log_y - r / 2 - psi - slope * y * both
+        log_gamma[i] = _LOG_ROOT_2PI - y + gamma + (y - 0.5) * log_y - logarithm(product)
 
 
 def below_largest(logs: Array, least: float, dtype: Any) -> tuple[Array, Array]:

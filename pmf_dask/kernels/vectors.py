@@ -6,6 +6,7 @@ contiguous and are addressed by flat offset, with no bounds check and no negativ
 
 from __future__ import annotations
 
+import math
 import operator
 import platform
 from typing import Any
@@ -17,6 +18,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 8
 _I32 = ir.IntType(32)
+_ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 _BYTES = ir.IntType(8).as_pointer()
 
 
@@ -145,6 +147,70 @@ def total(_: Any, vector: Any) -> Any:
         return builder.extract_element(value, _I32(0))
 
     return vector.dtype(vector), emit
+
+
+@intrinsic
+def totals(_: Any, vectors: Any) -> Any:
+    """For a tuple of eight vectors, the sum of the lanes of each."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums = cgutils.unpack_tuple(builder, args[0])
+        for low, high in (
+            ([0, 8, 2, 10, 4, 12, 6, 14], [1, 9, 3, 11, 5, 13, 7, 15]),
+            ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+            ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
+        ):
+            sums = [
+                builder.fadd(_shuffle(builder, *pair, low), _shuffle(builder, *pair, high))
+                for pair in zip(sums[::2], sums[1::2], strict=True)
+            ]
+        return sums[0]
+
+    return vectors.dtype(vectors), emit
+
+
+@intrinsic
+def pick(_: Any, array: Any, offsets: Any) -> Any:
+    """The elements at a tuple of eight offsets."""
+    vector = Vector(array.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = ir.Constant(vector.llvm, None)
+        for lane, offset in enumerate(cgutils.unpack_tuple(builder, args[1])):
+            element = builder.load(_address(context, builder, signature, (args[0], offset)))
+            value = builder.insert_element(value, element, _I32(lane))
+        return value
+
+    return vector(array, offsets), emit
+
+
+@intrinsic
+def logarithm(_: Any, value: Any) -> Any:
+    """Of a positive float64, or a vector of them. Unlike the C library's, it can be vectorized."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        real, whole = args[0].type, ir.IntType(64)
+        whole = ir.VectorType(whole, LANES) if isinstance(value, Vector) else whole
+
+        def constant(kind: Any, number: float) -> Any:
+            return ir.Constant(kind, [number] * LANES if isinstance(value, Vector) else number)
+
+        def times_plus(a: Any, b: Any, c: Any) -> Any:
+            return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
+
+        # value = 2^e m, with m from √½ to √2, and ln m = 2 artanh((m - 1) / (m + 1)).
+        bits = builder.bitcast(args[0], whole)
+        e = builder.ashr(builder.sub(bits, constant(whole, _ROOT_HALF_BITS)), constant(whole, 52))
+        m = builder.bitcast(builder.sub(bits, builder.shl(e, constant(whole, 52))), real)
+        one = constant(real, 1.0)
+        s = builder.fdiv(builder.fsub(m, one), builder.fadd(m, one))
+        square, series = builder.fmul(s, s), constant(real, 2 / 19)
+        for power in range(17, 0, -2):
+            series = times_plus(series, square, constant(real, 2 / power))
+        octaves = builder.fmul(builder.sitofp(e, real), constant(real, math.log(2)))
+        return times_plus(series, s, octaves)
+
+    return value(value), emit
 
 
 @intrinsic

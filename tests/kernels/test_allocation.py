@@ -50,9 +50,10 @@ def test_passes_equal_the_twin(**case):
     np.testing.assert_allclose(allocation.weighted_sums(runs, table.rows), by_row @ h, **close)
     weighted = allocation.weighted_sums(runs, table.rows, counts)
     np.testing.assert_allclose(weighted, by_row * counts @ h, **close)
-    sums, values = allocation.expected_counts(runs, own, table, counts, True)
+    sums, fit = allocation.expected_counts(runs, own, table, counts, True)
     np.testing.assert_allclose(sums, by_row * counts.clip(0) / f @ parts, **close)
-    np.testing.assert_allclose(values, np.where(counts > 0, f, 1), rtol=2e-5)
+    slack = counts.clip(0).sum() * (1e-6 if case["dtype"] == "f4" else 1e-13)
+    np.testing.assert_allclose(fit, counts.clip(0) @ np.log(f), rtol=0, atol=slack)
 
 
 @given(**CASES)

@@ -37,13 +37,11 @@ class Poisson:
         if self.imputes and (masked := value == MASKED).any():
             rates = self.exposure * allocation.entry_values(visit.runs, visit.own, visit.table)
             hidden = rates if visit.key is None else _draw(visit, rates, np.where(masked, 0, -1))
-            counts, f = _allocate(visit, np.where(masked, hidden, value).astype(value.dtype))
-            f[masked[: len(f)]] = 1
-            constant = rates[masked].sum()
+            counts, _ = _allocate(visit, np.where(masked, hidden, value).astype(value.dtype), False)
+            if visit.scored:
+                constant = rates[masked].sum() + np.log(rates / self.exposure) @ (value * ~masked)
         else:
-            counts, f = _allocate(visit, value)
-        if visit.scored:
-            constant += np.log(f, out=f) @ value
+            counts, constant = _allocate(visit, value, visit.scored)
         return Evidence(counts, exposure, constant=constant)
 
     def _exposure(self, visit: Pass) -> Array | float:
@@ -76,7 +74,8 @@ class BernoulliPoisson:
         ones, masked = value > 0, value == MASKED
         hidden = _draw(visit, rates, np.where(ones, 1, np.where(masked, 0, -1)))
         constant = np.log(-np.expm1(-rates[ones])).sum() + rates[ones | masked].sum()
-        return Evidence(_allocate(visit, hidden.astype(value.dtype))[0], 0.0, constant=constant)
+        counts, _ = _allocate(visit, hidden.astype(value.dtype), False)
+        return Evidence(counts, 0.0, constant=constant)
 
 
 def _draw(visit: Pass, rates: Array, least: Array) -> Array:
@@ -85,11 +84,13 @@ def _draw(visit: Pass, rates: Array, least: Array) -> Array:
     return allocation.draw_hidden_counts(visit.runs, rates, least, tags, key, visit.position)
 
 
-def _allocate(visit: Pass, counts: Array) -> tuple[Array, Array]:
+def _allocate(visit: Pass, counts: Array, scored: bool) -> tuple[Array, float]:
+    """Each row's counts by component, and Σ x ln f if that is wanted."""
     rows = visit.runs, visit.own, visit.table, counts
     if visit.key is None:
-        sums, f = allocation.expected_counts(*rows, visit.scored)
+        sums, fit = allocation.expected_counts(*rows, scored)
     else:
         key = subkey(visit.key, "split")
         sums, f = allocation.split_counts(*rows, visit.entries.tag, key, visit.position, visit.rank)
-    return sums[:, : visit.rank], f
+        fit = np.log(f, out=f) @ counts if scored else 0.0
+    return sums[:, : visit.rank], fit

@@ -86,9 +86,10 @@ class RowUpdate:
         """The rows times every mode's columns and the weights: the kernels' `own`."""
         spec, logs, old = self.spec, self.own_log + self.others_log, as_scaled(own)
         shift = logs.max() if len(old.scale) else 0.0
-        typical = old.rows[:, : spec.rank] * np.exp(logs - shift).astype(spec.dtype)
-        np.maximum(typical, floor_of(spec.dtype, len(spec.shape)), out=typical)
-        return Scaled(pad(typical, spec.dtype), old.scale * np.exp(shift))
+        floors = np.full(spec.rank, floor_of(spec.dtype, len(spec.shape)))
+        columns, floors = pad(np.array([np.exp(logs - shift), floors]), spec.dtype)
+        typical = old.rows * columns
+        return Scaled(np.maximum(typical, floors, out=typical), old.scale * np.exp(shift))
 
     def _evidence(
         self, rows: Rows, own: Rows, old: Scaled, span: Span, entries: CountEntries
