@@ -60,11 +60,11 @@ class Bench:
         self.product("ingest", folder / "train.parquet", "--out", out, *test)
         return out
 
-    def fit(self, dataset: Path, flags: str) -> dict[str, Any]:
-        """A fresh run on two threads, which replaces the last one."""
+    def fit(self, dataset: Path, flags: str, threads: int = 2) -> dict[str, Any]:
+        """A fresh run, which replaces the last one."""
         shutil.rmtree(self.work / "run.zarr", ignore_errors=True)
         return self.product(
-            "fit", dataset, "--out", self.work / "run.zarr", "--threads", 2, *flags.split()
+            "fit", dataset, "--out", self.work / "run.zarr", "--threads", threads, *flags.split()
         )
 
     def product(self, *arguments: object) -> dict[str, Any]:

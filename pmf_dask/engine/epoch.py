@@ -76,6 +76,14 @@ def run_epoch(crew: str, epoch: Epoch) -> EpochPart:
     secede()
     with (
         occupied(crew, epoch.name) as residence,
+        WorkerTeam(
+            residence.worker,
+            residence.stay.addresses,
+            crew,
+            epoch.name,
+            residence.mailbox,
+            residence.check,
+        ) as team,
         ThreadPoolExecutor(residence.stay.budget.capacity.threads, "pmf-dask") as pool,
         one_blas_thread(),
         np.errstate(all="ignore"),  # every step's result is checked
@@ -84,9 +92,6 @@ def run_epoch(crew: str, epoch: Epoch) -> EpochPart:
         began, stay = time.perf_counter(), residence.stay
         share = residence.share = residence.share or _load_share(residence, pool)
         release_freed_memory()  # or what earlier epochs left between their arrays piles up
-        team = WorkerTeam(
-            residence.worker, stay.addresses, crew, epoch.name, residence.mailbox, residence.check
-        )
         runner = _ChainRunner(epoch, Sweeper(share, team, pool), pool, residence)
         loading = time.perf_counter() - began
         chains = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,8 +115,13 @@ def size(count: float) -> str:
     return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
-def row_bytes(model: Model) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in model.row_arrays().values())
+def row_bytes(model: Model, without: Collection[str] = ()) -> int:
+    lines = [line for name, line in model.row_arrays().items() if name not in without]
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in lines)
+
+
+def travelling_bytes(model: Model) -> int:
+    return row_bytes(model, without=model.private_arrays())
 
 
 def exchange_rounds(mode_bytes: int, members: int) -> int:
@@ -130,13 +135,14 @@ def plan_memory(model: Model, data: DatasetManifest, capacities: Sequence[Capaci
     deal = Deal.among(blocks, [capacity.threads for capacity in capacities])
     modes, line, cost = range(len(blocks)), row_bytes(model), _BlockCost.of(model, len(blocks))
     own, received, sent = _row_counts(deal, len(capacities))
-    rounds = [exchange_rounds(rows * line, len(capacities)) for rows in deal.shape]
+    travelling = travelling_bytes(model)
+    rounds = [exchange_rounds(rows * travelling, len(capacities)) for rows in deal.shape]
     budgets = []
     for member, offer in enumerate(capacities):
         dealt = {(m, n): blocks[m][n] for m in modes for n in deal.numbers(m, member)}
         rows = int((own[member] + received[member]).sum()) * (line + 4)
         under_way = (2 * received[member] + sent[member]) / rounds  # a peer may be a round ahead
-        exchange = int(under_way.max() * line + 8 * sent[member].sum())
+        exchange = int(under_way.max() * travelling + 8 * sent[member].sum())
         exchange += 5 * sum(deal.shape)  # a flag and a place for every row that there is
         longest = max((block.entries + block.masked for block in dealt.values()), default=0)
         scratch = offer.threads * max(
@@ -159,7 +165,7 @@ def plan_memory(model: Model, data: DatasetManifest, capacities: Sequence[Capaci
                 blocks=sum(sizes.values()) - away,
                 streamed=streamed,
                 streamed_bytes=away,
-                received=int(received[member].sum()) * line,
+                received=int(received[member].sum()) * travelling,
             )
         )
     return MemoryPlan(deal, tuple(budgets), _result_bytes(data, line))

@@ -9,7 +9,7 @@ import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from distributed import Worker
 from distributed.protocol import Serialize
@@ -56,40 +56,54 @@ class WorkerTeam:
         self._worker, self._addresses, self._crew, self._epoch = worker, addresses, crew, epoch
         self._mailbox, self._check = mailbox, check
         self._round = 0
+        self._sending: list[concurrent.futures.Future[None]] = []
 
     def exchange(self, messages: dict[int, Any], senders: range) -> dict[int, Any]:
-        self._check()
+        """It does not wait for receipts, which would add a round trip to every step."""
+        self._look()
         self._round += 1
         outgoing = {member: letter for member, letter in messages.items() if member != self.me}
         if outgoing:
-            self._deliver(outgoing)
+            loop = self._worker.loop.asyncio_loop  # type: ignore[attr-defined]
+            sending = self._send(outgoing, self._round)
+            self._sending.append(asyncio.run_coroutine_threadsafe(sending, loop))
         return {
             sender: messages[sender]
             if sender == self.me
-            else self._mailbox.take((self._epoch, self._round, sender), self._check)
+            else self._mailbox.take((self._epoch, self._round, sender), self._look)
             for sender in senders
         }
 
-    def _deliver(self, letters: dict[int, Any]) -> None:
-        """Dask goes on dialling a dead peer, so this does not simply wait for it."""
-        loop = self._worker.loop.asyncio_loop  # type: ignore[attr-defined]
-        sending = asyncio.run_coroutine_threadsafe(self._send(letters), loop)
-        try:
-            while not concurrent.futures.wait([sending], _PATIENCE).done:
-                self._check()
-            sending.result()
-        except (OSError, RuntimeError, concurrent.futures.CancelledError) as error:
-            sending.cancel()
-            raise SetbackError(
-                f"The worker at {self._worker.address} cannot reach another: {error}"
-            ) from error
+    def __enter__(self) -> Self:
+        return self
 
-    async def _send(self, letters: dict[int, Any]) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Dask goes on dialling a dead peer, so this does not simply wait for the last letters."""
+        try:
+            while self._sending and kind is None:
+                concurrent.futures.wait(self._sending, _PATIENCE)
+                self._look()
+        finally:
+            for sending in self._sending:
+                sending.cancel()
+
+    def _look(self) -> None:
+        self._check()
+        for sending in [own for own in self._sending if own.done()]:
+            self._sending.remove(sending)
+            try:
+                sending.result()
+            except (OSError, RuntimeError, concurrent.futures.CancelledError) as error:
+                raise SetbackError(
+                    f"The worker at {self._worker.address} cannot reach another: {error}"
+                ) from error
+
+    async def _send(self, letters: dict[int, Any], number: int) -> None:
         await asyncio.gather(
             *(
                 getattr(self._worker.rpc(self._addresses[member]), HANDLER)(
                     crew=self._crew,
-                    key=(self._epoch, self._round, self.me),
+                    key=(self._epoch, number, self.me),
                     letter=Serialize(Envelope(letter)),
                 )
                 for member, letter in letters.items()

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pmf_dask.engine.memory import exchange_rounds, row_bytes
+from pmf_dask.engine.memory import exchange_rounds, travelling_bytes
 from pmf_dask.engine.share import Share
 from pmf_dask.engine.team import LEADER, Team, all_to_all, from_leader
 from pmf_dask.errors import FitError
@@ -43,7 +43,8 @@ class Sweeper:
             {peer: share.places(mode, wishes[peer][mode]) for peer in self._peers}
             for mode in share.modes
         ]
-        line = row_bytes(share.model)
+        self._travelling = sorted(share.model.row_arrays().keys() - share.model.private_arrays())
+        line = travelling_bytes(share.model)
         self._rounds = [exchange_rounds(size * line, team.size) for size in deal.shape]
         self._spans = [
             {
@@ -71,7 +72,7 @@ class Sweeper:
             letters: list[Any] = [({}, enclosed)] * self.team.size
             for peer, places in self._outgoing[mode].items():
                 some = _portion(places, turn, rounds)
-                lines = {name: array.take(some, 0) for name, array in rows.items()}
+                lines = {name: rows[name].take(some, 0) for name in self._travelling}
                 letters[peer] = lines, enclosed if peer == LEADER else None
             letters = all_to_all(self.team, letters)
             for peer, home in homes.items():

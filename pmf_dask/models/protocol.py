@@ -129,6 +129,9 @@ class Model(Protocol):
     def row_arrays(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
         """Each array of `Rows`: the shape of one line, and the type."""
 
+    def private_arrays(self) -> set[str]:
+        """Those that only a row's own update reads, and so need not travel."""
+
     def entries(self, block: RawBlock) -> BlockEntries:
         """A block as this model's steps read it. The engine then renumbers its `others`."""
 

@@ -87,6 +87,11 @@ class CountModel:
             name: (line, np.dtype(np.float64)) for name, line in exact.items()
         }
 
+    def private_arrays(self) -> set[str]:
+        spec = self.spec
+        needs_means = spec.method == "gibbs" or spec.absent == "missing" or spec.has_masked_cells
+        return set(self.row_arrays()) - {"typical", "scale", *["mean"] * needs_means}
+
     def entries(self, block: RawBlock) -> CountEntries:
         spec = self.spec
         block = block if spec.absent == "zero" else without_masked(block)

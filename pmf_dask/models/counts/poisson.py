@@ -92,5 +92,5 @@ def _allocate(visit: Pass, counts: Array, scored: bool) -> tuple[Array, float]:
     else:
         key = subkey(visit.key, "split")
         sums, f = allocation.split_counts(*rows, visit.entries.tag, key, visit.position, visit.rank)
-        fit = np.log(f, out=f) @ counts if scored else 0.0
+        fit = float(np.log(f, out=f) @ counts) if scored else 0.0
     return sums[:, : visit.rank], fit

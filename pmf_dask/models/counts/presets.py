@@ -139,6 +139,7 @@ def _spec(request: Request, facts: DataFacts, **parts: Any) -> CountSpec:
         "dtype": settings.dtype if _fits_float32(request, facts, parts["priors"]) else "float64",
         "tolerance": settings.tolerance,
         "entry_count": facts.entries,
+        "has_masked_cells": facts.masked > 0,
         "stochastic": Stochastic(batches) if request.method == "svi" else None,
     }
     return CountSpec(**common | parts)

@@ -31,6 +31,7 @@ class CountSpec:
     dtype: str
     tolerance: float  # nats per entry and sweep
     entry_count: int
+    has_masked_cells: bool
     weights: WeightPrior | None = None
     stochastic: Stochastic | None = None
     exposure: float = 1.0

@@ -82,6 +82,9 @@ class GaussianModel:
             shapes["record"] = (record_size(spec.rank),)
         return {name: (shape, np.dtype(spec.dtype)) for name, shape in shapes.items()}
 
+    def private_arrays(self) -> set[str]:
+        return {"record"}
+
     def entries(self, block: RawBlock) -> Entries:
         spec = self.spec
         block = block if spec.absent_weight else without_masked(block)
