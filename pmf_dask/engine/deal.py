@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmf_dask.storage.dataset import BlockInfo
-
-ROW_WORK = 30  # solving a row costs about as much as this many entries
+from pmf_dask.storage.dataset import ROW_WORK, BlockInfo
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pmf_dask.ingestion.entries import cell_hashes, refuse_repeats, sort_by_cell
+from pmf_dask.ingestion.entries import cell_hashes, is_inside, refuse_repeats, sort_by_cell
 from pmf_dask.ingestion.hashing import Hashes, hash_entries, spread
 from pmf_dask.ingestion.moments import Moments
 from pmf_dask.ingestion.partition import Span, cut_rows
-from pmf_dask.ingestion.scratch import Bucket, Entries, Pile, Piles, pick
+from pmf_dask.ingestion.scratch import Bucket, Entries, Pile, Piles, has_weights, pick
 from pmf_dask.ingestion.values import narrowed
 from pmf_dask.ingestion.vocabulary import Vocabulary
 from pmf_dask.storage.arrays import write_array
@@ -53,7 +53,7 @@ def plan_mode(
     for pile in stored:
         entries = piles.get(pile)
         if entries["role"].any():
-            entries = pick(entries, _is_inside(entries, shape))
+            entries = pick(entries, is_inside(entries, shape))
         rows = entries["index"][:, mode].astype(np.intp)
         np.add.at(cells, rows, 1)
         np.add.at(masked, rows[_stored_roles(entries) != Role.TRAINING], 1)
@@ -67,8 +67,11 @@ def scatter_pile(
     entries = piles.get(pile)
     hashes, roles = cell_hashes(entries, vocabularies), _stored_roles(entries)
     is_sample = (roles == Role.HELD_OUT_ABSENT).any()  # a pile of these has nothing else
-    entry_sum = 0 if is_sample else int(hash_entries(hashes, entries["value"], roles).sum())
-    inside = _is_inside(entries, [plan.spans[-1].stop for plan in plans])
+    content = hashes
+    if has_weights(entries):
+        content = hash_entries(hashes, entries["weight"], roles)
+    entry_sum = 0 if is_sample else int(hash_entries(content, entries["value"], roles).sum())
+    inside = is_inside(entries, [plan.spans[-1].stop for plan in plans])
     if not inside.all():
         entries, hashes = pick(entries, inside), hashes[inside]
     by_mode = []
@@ -91,23 +94,22 @@ def write_block(job: BlockJob, piles: Piles, out: Store) -> tuple[BlockInfo, Mom
         index=np.stack([own for mode, own in enumerate(index.T) if mode != job.mode], axis=1),
         value=narrowed(np.where(role == Role.MISSING, 0, entries["value"])),
         role=role,
+        weight=narrowed(entries["weight"]) if has_weights(entries) else None,
     )
     checksums = write_arrays(out, f"blocks/{job.mode}/{job.bucket.number}", block)
     masked = int(np.count_nonzero(role))
     info = BlockInfo(
         **asdict(job.span), entries=len(role) - masked, masked=masked, checksums=checksums
     )
-    is_reported = job.mode == 0 and info.entries > 0
-    return info, Moments.of(block.value[role == Role.TRAINING]) if is_reported else None
+    if job.mode > 0 or not info.entries:
+        return info, None
+    trained = role == Role.TRAINING
+    weights = entries["weight"][trained] if has_weights(entries) else np.empty(0)
+    return info, Moments.of(block.value[trained], weights)
 
 
 def _stored_roles(entries: Entries) -> NDArray[np.uint8]:
     return np.where(np.isnan(entries["value"]), np.uint8(Role.MISSING), entries["role"])
-
-
-def _is_inside(entries: Entries, shape: Sequence[int]) -> NDArray[np.bool_]:
-    """False for a cell with a label that only the test source has."""
-    return np.logical_and.reduce([entries["index"][:, m] < size for m, size in enumerate(shape)])
 
 
 def _block_numbers(rows: NDArray[np.int32], cells: Hashes, spans: list[Span]) -> NDArray[np.int32]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pmf_dask.errors import InputError
 from pmf_dask.ingestion.hashing import Hashes, hash_cells, is_held_out
 from pmf_dask.ingestion.scan import Chunk
-from pmf_dask.ingestion.scratch import Entries, Pile, Piles, get_columns, pick
+from pmf_dask.ingestion.scratch import Entries, Pile, Piles, get_columns, new_entries, pick
 from pmf_dask.ingestion.vocabulary import Vocabulary
 from pmf_dask.storage.dataset import Role
 
@@ -41,11 +41,11 @@ def place_chunk(
 ) -> Tally:
     """Rows keep their order. A missing value stays NaN, under the role of its cell's side."""
     scanned = get_columns(piles.store, f"scanned/{chunk.key}")
-    entries = np.zeros(chunk.rows, piles.dtype)
+    entries = new_entries(chunk.rows, piles.dtype)
     for mode, vocabulary in enumerate(vocabularies):
         positions = vocabulary.chunk_positions(piles.store, mode, chunk)
         entries["index"][:, mode] = positions.take(scanned[str(mode)].to_numpy())
-    for name in {"value", "time"}.intersection(scanned.schema.names):
+    for name in {"value", "time", "weight"}.intersection(scanned.schema.names):
         entries[name] = scanned[name].to_numpy()
     if chunk.is_test:
         entries["role"] = Role.HELD_OUT
@@ -61,6 +61,11 @@ def store_entries(piles: Piles, key: str, entries: Entries) -> Tally:
 
 def cell_hashes(entries: Entries, vocabularies: Sequence[Vocabulary]) -> Hashes:
     return hash_cells(entries["index"], [vocabulary.hashes for vocabulary in vocabularies])
+
+
+def is_inside(entries: Entries, shape: Sequence[int]) -> NDArray[np.bool_]:
+    """False for a cell with a label that was dropped, or that only the test source has."""
+    return np.logical_and.reduce([entries["index"][:, m] < size for m, size in enumerate(shape)])
 
 
 def sort_by_cell(entries: Entries, lead: int = 0) -> tuple[Entries, NDArray[np.bool_]]:

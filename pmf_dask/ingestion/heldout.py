@@ -11,7 +11,7 @@ import numpy as np
 from pmf_dask.ingestion.entries import cell_hashes, refuse_repeats, sort_by_cell
 from pmf_dask.ingestion.hashing import hash_cells, is_held_out, mix, spread
 from pmf_dask.ingestion.limits import TASK_ENTRIES
-from pmf_dask.ingestion.scratch import Bucket, Pile, Piles, pick
+from pmf_dask.ingestion.scratch import Bucket, Pile, Piles, new_entries, pick
 from pmf_dask.ingestion.vocabulary import Vocabulary
 from pmf_dask.storage.dataset import HeldOutCells, Role, write_arrays
 from pmf_dask.storage.store import Store
@@ -72,7 +72,7 @@ def draw_candidates(
     index = np.array(columns, np.int32).T
     hashes = hash_cells(index, [vocabulary.hashes for vocabulary in vocabularies])
     index = index[np.flatnonzero(is_held_out(hashes, search.fraction))]
-    candidates = np.zeros(len(index), piles.dtype)
+    candidates = new_entries(len(index), piles.dtype)
     candidates["index"], candidates["role"] = index, Role.HELD_OUT_ABSENT
     return piles.put(f"candidates/{start}", candidates)
 

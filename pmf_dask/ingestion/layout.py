@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +17,15 @@ from pmf_dask.ingestion.columns import (
     column_name,
     match_columns,
 )
-from pmf_dask.ingestion.names import name_modes
+from pmf_dask.ingestion.names import Naming, name_modes
 from pmf_dask.ingestion.options import EACH_FILE, IngestOptions
 from pmf_dask.ingestion.readers.base import Batch, Extent, Hints, Reader
-from pmf_dask.ingestion.scan import Piece, encode_batch
+from pmf_dask.ingestion.scan import Piece, Rules, encode_batch
 from pmf_dask.ingestion.sources import Source, open_reader, source_parts
+from pmf_dask.storage.dataset import Reading
 from pmf_dask.storage.labels import label_text
 
+EVENT_COUNT = "count"  # the name of the value, where each line is one event
 _REPLICATE = "replicate"
 
 
@@ -30,17 +33,23 @@ _REPLICATE = "replicate"
 class Mode:
     number: int
     name: str
-    ordered: bool
-    extent: Extent | None
+    ordered: bool = False
+    extent: Extent | None = None
+    period: str | None = None
+    min_entries: int = 0
+    siblings: tuple[int, ...] = ()  # the modes whose labels it has too
 
 
 @dataclass(frozen=True)
 class Layout:
     modes: list[Mode]
     value_name: str
+    weight_name: str | None
     duplicates: str  # error, sum, mean or latest
     events: bool
     pieces: list[Piece]
+    rules: Rules
+    reading: Reading
     notes: list[str]
     replicates: Mode | None  # read like one more mode, after the others
 
@@ -49,28 +58,40 @@ class Layout:
         return [*self.modes, self.replicates] if self.replicates else self.modes
 
 
+def hints_of(options: IngestOptions, names: Sequence[str] = ()) -> Hints:
+    named = [*(options.modes or ()), options.value, options.weight, options.time_column]
+    named += [options.replicate_column, *(pair.rpartition("=")[0] for pair in options.period)]
+    return Hints([*names, *(name for name in named if name)], options.header)
+
+
 def understand(source: Source, test: Source | None, options: IngestOptions) -> Layout:
     parts = [(part, False) for part in source_parts(source)]
     parts += [(part, True) for part in source_parts(test)] if test is not None else []
-    named = (*(options.modes or ()), options.value, options.time_column, options.replicate_column)
-    asked = [name for name in named if name]
-    first = open_reader(parts[0][0], Hints(asked, options.header))
+    hints = hints_of(options)
+    first = open_reader(parts[0][0], hints)
     chosen = choose_columns(first, options)
-    names, ordered = name_modes(first, chosen, options)
+    naming = name_modes(first, chosen, options)
 
     # After a file without a header, a first line that might be an entry is one.
-    hints = Hints(first.header or asked, options.header, must_be_sure=first.header is not None)
+    hints = replace(hints, names=first.header or hints.names, must_be_sure=bool(first.header))
     tables = [(first, chosen, False)]
     for part, is_test in parts[1:]:
         reader = open_reader(part, hints)
-        tables.append((reader, match_columns(reader, first, chosen), is_test))
+        tables.append((reader, match_columns(reader, first, chosen, is_test), is_test))
+    training = [(reader, columns) for reader, columns, is_test in tables if not is_test]
+    modes = _modes(naming, training, options)
+    rules = Rules(
+        [*naming.names, _REPLICATE],
+        [*(mode.period for mode in modes), None],
+        options.transform,
+        options.decimal,
+    )
     for reader, columns, _ in (tables[0], tables[-1])[: len(tables)]:
         if sample := reader.sample(columns.used):
             if not options.modes:
                 _refuse_wide(reader, columns, sample)
-            encode_batch(sample, columns, [*names, _REPLICATE][: len(columns.labelled)])
+            encode_batch(sample, columns, rules)
 
-    training = [(reader, columns) for reader, columns, is_test in tables if not is_test]
     by_file = options.replicates == EACH_FILE
     if by_file and len(tables) not in (len(training), 2 * len(training)):
         raise InputError(
@@ -79,15 +100,13 @@ def understand(source: Source, test: Source | None, options: IngestOptions) -> L
         )
     replicates = None
     if options.replicates is not None:
-        extent = Extent(0, len(training) - 1) if by_file else _extent(training, len(names))
-        replicates = Mode(len(names), _REPLICATE, False, extent)
+        extent = Extent(0, len(training) - 1) if by_file else _extent(training, len(modes))
+        replicates = Mode(len(modes), _REPLICATE, extent=extent)
     events = chosen.value is None
-    value_name = "count" if events else "value"
-    if first.header and chosen.value is not None:
-        value_name = first.header[chosen.value]
     return Layout(
-        modes=[Mode(m, name, ordered[m], _extent(training, m)) for m, name in enumerate(names)],
-        value_name=value_name,
+        modes=modes,
+        value_name=EVENT_COUNT if chosen.value is None else _name(first, chosen.value, "value"),
+        weight_name=None if chosen.weight is None else _name(first, chosen.weight, "weight"),
         duplicates=(options.duplicates or ("sum" if events else "error")).partition(":")[0],
         events=events,
         pieces=[
@@ -95,8 +114,67 @@ def understand(source: Source, test: Source | None, options: IngestOptions) -> L
             for file, (reader, columns, is_test) in enumerate(tables)
             for number in range(reader.pieces())
         ],
+        rules=rules,
+        reading=_reading(first, chosen, modes, len(training)),
         notes=[*first.notes, *_column_notes(first, chosen, options)],
         replicates=replicates,
+    )
+
+
+def _modes(
+    naming: Naming, training: list[tuple[Reader, Columns]], options: IngestOptions
+) -> list[Mode]:
+    pairs = (pair.rpartition("=") for pair in options.period)
+    periods = {naming.find(name, "--period"): period for name, _, period in pairs}
+    ordered = {naming.find(name, "--ordered") for name in options.ordered}.union(periods)
+    alike = {naming.find(name, "--same-labels") for name in options.same_labels or ()}
+    if len(alike) == 1 or len({periods.get(mode) for mode in alike}) > 1:
+        raise InputError("--same-labels takes two or more modes of one kind. Write it as A,B.")
+    least = _min_entries(naming, ordered, options)
+    if any(least[mode] for mode in alike):
+        raise InputError(
+            "--min-entries would drop different labels from the modes of --same-labels. Give only "
+            "one of the two for those modes."
+        )
+    return [
+        Mode(
+            number=mode,
+            name=name,
+            ordered=mode in ordered,
+            extent=None if mode in periods else _extent(training, mode),
+            period=periods.get(mode),
+            min_entries=least[mode],
+            siblings=tuple(sorted(alike - {mode})) if mode in alike else (),
+        )
+        for mode, name in enumerate(naming.names)
+    ]
+
+
+def _min_entries(naming: Naming, ordered: set[int], options: IngestOptions) -> list[int]:
+    pairs = [pair.rpartition("=") for pair in options.min_entries]
+    overall = max((int(count) for name, _, count in pairs if not name), default=0)
+    own = {naming.find(name, "--min-entries"): int(count) for name, _, count in pairs if name}
+    for mode in ordered.intersection(own):
+        raise InputError(
+            f"The mode {naming.names[mode]} is ordered, so it keeps all its rows. Leave it out of "
+            "--min-entries."
+        )
+    return [0 if mode in ordered else own.get(mode, overall) for mode in range(len(naming.names))]
+
+
+def _name(reader: Reader, at: int, default: str) -> str:
+    return reader.header[at] if reader.header else default
+
+
+def _reading(reader: Reader, columns: Columns, modes: list[Mode], files: int) -> Reading:
+    roles: dict[str, int | None] = {mode.name: columns.modes[mode.number] for mode in modes}
+    roles |= {"value": columns.value}
+    found = {role: column_name(reader, at) for role, at in roles.items() if at is not None}
+    return Reading(
+        format=reader.format + (f" (the first of {files:,} sources)" if files > 1 else ""),
+        layout=reader.layout,
+        columns=found if columns.is_picked else {},
+        min_entries={mode.name: mode.min_entries for mode in modes if mode.min_entries},
     )
 
 
@@ -118,9 +196,10 @@ def _refuse_wide(reader: Reader, columns: Columns, sample: Batch) -> None:
 def _extent(tables: list[tuple[Reader, Columns]], mode: int) -> Extent | None:
     extents = []
     for reader, columns in tables:
-        if reader.extents is None or columns.labelled[mode] >= len(reader.extents):
+        at, known = columns.labelled[mode], reader.extents or ()
+        if at >= len(known) or (extent := known[at]) is None:
             return None
-        extents.append(reader.extents[columns.labelled[mode]])
+        extents.append(extent)
     lasts = [extent.last for extent in extents if extent.last is not None]
     return Extent(min(extent.first for extent in extents), max(lasts, default=None))
 
@@ -128,8 +207,8 @@ def _extent(tables: list[tuple[Reader, Columns]], mode: int) -> Extent | None:
 def _column_notes(reader: Reader, columns: Columns, options: IngestOptions) -> list[str]:
     notes = []
     if columns.value is None:
-        notes.append("Every column is a mode, so each line counts as one event.")
-    elif reader.header and not options.value:
+        notes.append("There is no value column, so each line counts as one event.")
+    elif reader.header and columns.is_picked and not options.value:
         name = reader.header[columns.value]
         if name.casefold() not in VALUE_NAMES:
             notes.append(f"Took {name!r} as the value.")

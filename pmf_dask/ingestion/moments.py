@@ -21,15 +21,18 @@ class Moments:
     rise: float  # of the mean above the minimum, which keeps digits that the mean itself loses
     squares: float  # about the mean
     whole: bool
+    weight_sum: float
+    log_weight_sum: float
 
     @classmethod
-    def of(cls, stored: NDArray[np.floating[Any]]) -> Moments:
+    def of(cls, stored: NDArray[np.floating[Any]], weights: NDArray[np.float64]) -> Moments:
         minimum = float(stored.min())
         above = stored.astype(np.float64) - minimum
         rise = float(above.mean())
         squares = float(np.square(above - rise).sum())
         whole = bool((stored == np.floor(stored)).all())
-        return cls(len(stored), minimum, float(stored.max()), rise, squares, whole)
+        sums = float(weights.sum()), float(np.log(weights).sum())
+        return cls(len(stored), minimum, float(stored.max()), rise, squares, whole, *sums)
 
 
 def summarize(parts: Sequence[Moments]) -> ValueSummary:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from pmf_dask.errors import InputError
-from pmf_dask.ingestion.columns import Columns
+from pmf_dask.ingestion.columns import Columns, names_the_axes
 from pmf_dask.ingestion.options import IngestOptions
-from pmf_dask.ingestion.readers.base import Reader
+from pmf_dask.ingestion.readers.base import Reader, default_name
 
 _TAKEN = {
     *("chain", "draw", "sweep", "component", "component_2", "cell", "quantity", "position"),
@@ -23,18 +25,28 @@ _TAKEN_ENDINGS = (
 )
 
 
-def name_modes(
-    reader: Reader, columns: Columns, options: IngestOptions
-) -> tuple[list[str], list[bool]]:
-    """Each mode's name, and whether it is ordered."""
+@dataclass(frozen=True)
+class Naming:
+    names: list[str]
+    given: list[str]  # before --rename
+    columns: Columns
+
+    def find(self, name: str, flag: str) -> int:
+        """The mode that a flag means: by its name, or by its column's name or position."""
+        return _find_mode(name.strip(), [self.names, self.given], self.columns, flag)
+
+
+def name_modes(reader: Reader, columns: Columns, options: IngestOptions) -> Naming:
     given = [
-        reader.header[at] if reader.header else _default_name(mode)
+        reader.header[at] if reader.header else default_name(mode)
         for mode, at in enumerate(columns.modes)
     ]
     names = list(given)
+    if options.modes and names_the_axes(reader, options) and reader.layout != "wide":
+        names = list(options.modes)
     for pair in options.rename:
         old, _, new = pair.rpartition("=")
-        names[_find_mode(old.strip(), [given], columns, "--rename")] = new.strip()
+        names[_find_mode(old.strip(), [given, names], columns, "--rename")] = new.strip()
     for mode, name in enumerate(names):
         if problem := _problem(name, names[:mode]):
             old = given[mode] if given.count(given[mode]) == 1 else ""
@@ -42,12 +54,7 @@ def name_modes(
                 f"{reader.name}: a mode cannot be named {name!r}, since {problem}. Give it another "
                 f"name with --rename '{old or columns.modes[mode] + 1}=NEW'."
             )
-    ordered = {_find_mode(name, [names, given], columns, "--ordered") for name in options.ordered}
-    return names, [mode in ordered for mode in range(len(names))]
-
-
-def _default_name(mode: int) -> str:
-    return ("row", "col")[mode] if mode < 2 else f"mode{mode + 1}"
+    return Naming(names, given, columns)
 
 
 def _find_mode(name: str, namings: list[list[str]], columns: Columns, flag: str) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -15,7 +15,12 @@ class IngestOptions(BaseModel):
         None, description="The columns that hold the modes' labels, by name or position from 1."
     )
     value: str | None = Field(
-        None, description="The column that holds the values, by name or position from 1."
+        None,
+        description="The column that holds the values, by name or position from 1, or the word "
+        "none if each line is one event. In a file of several arrays, the array.",
+    )
+    weight: str | None = Field(
+        None, description="A column of positive weights: how precise each value is."
     )
     duplicates: str | None = Field(
         None,
@@ -30,6 +35,18 @@ class IngestOptions(BaseModel):
     ordered: list[str] = Field(
         [], description="Modes whose order matters. Their integers and dates keep their gaps."
     )
+    period: list[str] = Field(
+        [], description="Cut a column of times into a mode: COLUMN=day, week, month or year."
+    )
+    same_labels: list[str] | None = Field(
+        None, description="Modes that each get the labels of all of them, as a graph's two ends do."
+    )
+    transform: Literal["log1p", "binarize"] | None = Field(
+        None, description="Store log(1 + value), or 1 for a positive value and else 0."
+    )
+    min_entries: list[str] = Field(
+        [], description="Drop rows with fewer entries: N for every mode, or MODE=N."
+    )
     holdout: float | None = Field(
         None, description="The fraction of cells to hold out, picked by a hash of their labels."
     )
@@ -38,8 +55,13 @@ class IngestOptions(BaseModel):
     header: bool | None = Field(
         None, description="Whether a text table starts with column names. Detected if not given."
     )
+    decimal: Literal["point", "comma"] | None = Field(
+        None, description="The decimal mark of numbers written as text. Detected if not given."
+    )
 
-    @field_validator("modes", "ordered", "rename", mode="before")
+    @field_validator(
+        "modes", "ordered", "period", "same_labels", "min_entries", "rename", mode="before"
+    )
     @classmethod
     def _as_list(cls, given: Any) -> Any:
         if isinstance(given, dict):
@@ -50,7 +72,7 @@ class IngestOptions(BaseModel):
             return [str(part) if isinstance(part, int) else part for part in given]
         return given
 
-    @field_validator("value", "replicates", "test", mode="before")
+    @field_validator("value", "weight", "replicates", "test", mode="before")
     @classmethod
     def _as_text(cls, given: Any) -> Any:
         if isinstance(given, os.PathLike):
@@ -80,8 +102,27 @@ class IngestOptions(BaseModel):
                 raise ValueError(f"{pair!r} has no new name. Write it as OLD=NEW")
         return given
 
+    @field_validator("period")
+    @classmethod
+    def _periods(cls, given: list[str]) -> list[str]:
+        for pair in given:
+            column, _, period = pair.rpartition("=")
+            if not column or period not in PERIODS:
+                raise ValueError(f"cannot read {pair!r}. Write COLUMN=day, week, month or year")
+        return given
+
+    @field_validator("min_entries")
+    @classmethod
+    def _counts(cls, given: list[str]) -> list[str]:
+        for pair in given:
+            if not pair.rpartition("=")[2].isdecimal():
+                raise ValueError(f"cannot read {pair!r}. Write a whole number N, or MODE=N")
+        return given
+
     @model_validator(mode="after")
-    def _one_way_to_hold_out(self) -> Self:
+    def _compatible(self) -> Self:
+        if self.weight is not None and self.replicates is not None:
+            raise ValueError("Replicates are summed without weights. Give --weight or --replicates")
         if self.holdout is not None and self.test is not None:
             raise ValueError(BOTH_HOLDOUTS)
         return self
@@ -97,4 +138,6 @@ class IngestOptions(BaseModel):
 
 
 EACH_FILE = "files"
+NO_VALUE = "none"
+PERIODS = ("day", "week", "month", "year")
 BOTH_HOLDOUTS = "--holdout and --test each choose the held-out cells. Give only one of them."

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-ROW_WORK = 30  # solving for a row costs about as much as this many entries
+from pmf_dask.storage.dataset import ROW_WORK
+
 MAX_BLOCK_WORK = 1_000_000
 # More blocks balance a cluster better, and each has a fixed cost: the root trades the two.
 _WORK_PER_SQUARED_BLOCK = 16_000

@@ -37,10 +37,11 @@ def sum_bucket(
     piles: Piles,
     vocabularies: Sequence[Vocabulary],
     rule: str,
+    transform: str | None,
     replicates: int,
     sums: Piles,
 ) -> Summed:
-    entries = combine(piles.collect(bucket), rule)
+    entries = combine(piles.collect(bucket), rule, transform)
     if (entries["index"][:, -1] >= replicates).any():
         raise InputError(
             "--test has a replicate that the source lacks. Cells are held out across all "

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,22 +16,52 @@ from pmf_dask.errors import InputError
 from pmf_dask.ingestion.columns import Columns
 from pmf_dask.ingestion.readers.base import Batch, Reader
 from pmf_dask.ingestion.scratch import put_columns
-from pmf_dask.ingestion.values import Place, narrowed, read_times, read_values
+from pmf_dask.ingestion.times import period_starts, read_times
+from pmf_dask.ingestion.transforms import require_domain
+from pmf_dask.ingestion.values import Numbers, Place, narrowed
 from pmf_dask.storage.labels import is_text, label_text, parse_labels
 from pmf_dask.storage.store import Store
+
+_MOST_NOTES = 10
+_OTHER_VALUE = (
+    "Correct it, leave it empty if it is missing, or name another column with --value. If each "
+    "line is one event, name the columns with --modes and give --value none."
+)
 
 
 @dataclass(frozen=True)
 class Piece:
     reader: Reader
-    number: int
+    number: int | None  # None for all of the reader's pieces
     columns: Columns
     is_test: bool
     replicate: int | None = None  # its file's number, if each file is one replicate
 
+    def batches(self) -> Iterator[Batch]:
+        used = self.columns.used
+        return (
+            self.reader.stream(used) if self.number is None else self.reader.read(self.number, used)
+        )
+
     def place(self, batch: int, row: int) -> str:
-        batches = self.reader.read(self.number, self.columns.used)
-        return next(itertools.islice(batches, batch, None)).place(row)
+        return next(itertools.islice(self.batches(), batch, None)).place(row)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How to read the columns. Replicates count as a last mode."""
+
+    names: Sequence[str]
+    periods: Sequence[str | None]
+    transform: str | None
+    decimal: str | None
+
+
+@dataclass(frozen=True)
+class Encoded:
+    labels: list[pa.Array]  # each mode's distinct labels
+    columns: dict[str, NDArray[Any]]  # the rows as codes into those, values, times and weights
+    decimal_marks: set[str]
 
 
 @dataclass(frozen=True)
@@ -44,62 +74,97 @@ class Chunk:
     is_test: bool
     fits_float32: bool
     label_types: list[pa.DataType | None]  # None where the format has only text
+    decimal_marks: set[str]
+    skipped: Mapping[str, int]
+    notes: Sequence[str]
 
     @property
     def key(self) -> str:
         return f"{self.piece}-{self.batch}"
 
 
-def scan_piece(numbered: tuple[int, Piece], work: Store, names: Sequence[str]) -> list[Chunk]:
+def scan_piece(numbered: tuple[int, Piece], work: Store, rules: Rules) -> list[Chunk]:
     number, piece = numbered
     chunks = []
-    for count, batch in enumerate(piece.reader.read(piece.number, piece.columns.used)):
-        labels, columns = encode_batch(_with_replicate(batch, piece), piece.columns, names)
+    for count, batch in enumerate(piece.batches()):
+        encoded = encode_batch(_with_replicate(batch, piece), piece.columns, rules)
         chunk = Chunk(
             piece=number,
             batch=count,
-            rows=len(columns["value"]),
+            rows=len(batch),
             is_test=piece.is_test,
-            fits_float32=columns["value"].dtype == np.float32,
-            label_types=[own.type if piece.reader.typed else None for own in labels],
+            fits_float32=encoded.columns["value"].dtype == np.float32,
+            label_types=[own.type if piece.reader.typed else None for own in encoded.labels],
+            decimal_marks=encoded.decimal_marks,
+            skipped=batch.skipped,
+            notes=batch.notes,
         )
-        put_columns(work, f"scanned/{chunk.key}", columns)
-        for mode, own in enumerate(labels):
+        put_columns(work, f"scanned/{chunk.key}", encoded.columns)
+        for mode, own in enumerate(encoded.labels):
             put_columns(work, f"labels/{mode}/{chunk.key}", {"label": _comparable(own)})
         chunks.append(chunk)
     return chunks
 
 
-def encode_batch(
-    batch: Batch, columns: Columns, names: Sequence[str]
-) -> tuple[list[pa.Array], dict[str, NDArray[Any]]]:
-    """Each mode's distinct labels, and the rows as codes into them, with values and times."""
-    arrays = iter(batch.columns)
-    labels, encoded = [], {}
-    for mode, name in enumerate(names):
-        column = next(arrays)
-        require_labels(column, name, batch.place)
-        distinct, encoded[str(mode)] = _encode_labels(column)
+def scan_notes(pieces: Sequence[Piece], chunks: Sequence[Chunk]) -> list[str]:
+    """What the batches have to report. Raises if they are empty or were read in different ways."""
+    for is_test in (False, True):
+        names = [piece.reader.name for piece in pieces if piece.is_test == is_test]
+        if names and not any(chunk.rows and chunk.is_test == is_test for chunk in chunks):
+            raise InputError(f"There are no entries in {names[0]}. Give at least one.")
+    marks: dict[str, set[str]] = {}
+    for chunk in chunks:
+        marks.setdefault(pieces[chunk.piece].reader.name, set()).update(chunk.decimal_marks)
+    for name in (name for name, own in marks.items() if len(own) > 1):
+        raise InputError(
+            f"{name} seems to have decimal points in some places and decimal commas in others. "
+            "Say which it has, with --decimal point or --decimal comma."
+        )
+    notes = [note for chunk in chunks for note in chunk.notes]
+    notes += [f"Read decimal commas in {name}." for name, own in marks.items() if "comma" in own]
+    return list(dict.fromkeys(notes))[:_MOST_NOTES]
+
+
+def encode_batch(batch: Batch, columns: Columns, rules: Rules) -> Encoded:
+    """`rules` may name one more mode than `batch` has, if the file itself is the replicate."""
+    arrays, place = iter(batch.columns), batch.place
+    order = len(batch.columns) - len(columns.used) + len(columns.labelled)
+    labels, rows = [], {}
+    for mode in range(order):
+        column = checked_labels(next(arrays), rules.names[mode], rules.periods[mode], place)
+        distinct, rows[str(mode)] = _encode_labels(column, batch.lists_all_labels)
         labels.append(distinct)
+    numbers = Numbers(rules.decimal, _OTHER_VALUE) if columns.is_picked else Numbers(rules.decimal)
     if columns.value is None:
-        encoded["value"] = np.ones(len(batch.columns[0]), np.float32)
+        rows["value"] = np.ones(len(batch), np.float32)
     else:
-        encoded["value"] = narrowed(read_values(next(arrays), batch.place))
+        rows["value"] = narrowed(numbers.values(next(arrays), place))
+        require_domain(rows["value"], rules.transform, place)
     if columns.time is not None:
-        encoded["time"] = read_times(next(arrays), batch.place)
-    return labels, encoded
+        rows["time"] = read_times(next(arrays), place)
+    if columns.weight is not None:
+        numbers.cure = "Correct it, or name another column with --weight."
+        rows["weight"] = numbers.weights(next(arrays), rows["value"], place)
+    return Encoded(labels, rows, numbers.marks)
+
+
+def checked_labels(column: pa.Array, name: str, period: str | None, place: Place) -> pa.Array:
+    require_labels(column, name, place)
+    return column if period is None else period_starts(column, period, place)
 
 
 def require_labels(column: pa.Array, name: str, place: Place) -> None:
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if pa.types.is_nested(column.type):
+    is_encoded = pa.types.is_dictionary(column.type)
+    labels = column.dictionary if is_encoded else column
+    if pa.types.is_nested(labels.type):
         raise InputError(
-            f"{place(0)}: {name} holds {column.type}, not labels. Give one label per row."
+            f"{place(0)}: {name} holds {labels.type}, not labels. Give one label per row."
         )
-    missing = pc.is_null(column, nan_is_null=True)
-    if is_text(column.type) or column.type in (pa.binary(), pa.large_binary()):
-        missing = pc.or_kleene(missing, pc.equal(column.cast(pa.binary()), b""))
+    missing = pc.is_null(labels, nan_is_null=True)
+    if is_text(labels.type) or labels.type in (pa.binary(), pa.large_binary()):
+        missing = pc.or_kleene(missing, pc.equal(labels.cast(pa.binary()), b""))
+    if is_encoded:
+        missing = missing.take(column.indices).fill_null(True)
     if pc.any(missing).as_py():
         raise InputError(
             f"{place(pc.index(missing, True).as_py())}: the {name} label is missing. Fill it in, "
@@ -111,12 +176,16 @@ def _with_replicate(batch: Batch, piece: Piece) -> Batch:
     """With the file's number where a column of replicates would be."""
     if piece.replicate is None:
         return batch
-    order, numbers = len(piece.columns.modes), np.full(len(batch.columns[0]), piece.replicate)
-    return Batch([*batch.columns[:order], pa.array(numbers), *batch.columns[order:]], batch.place)
+    order, numbers = len(piece.columns.modes), np.full(len(batch), piece.replicate)
+    return replace(
+        batch, columns=[*batch.columns[:order], pa.array(numbers), *batch.columns[order:]]
+    )
 
 
-def _encode_labels(column: pa.Array) -> tuple[pa.Array, NDArray[Any]]:
+def _encode_labels(column: pa.Array, keep_unused: bool = False) -> tuple[pa.Array, NDArray[Any]]:
     if pa.types.is_dictionary(column.type):  # its dictionary may hold labels that no row has
+        if keep_unused:
+            return column.dictionary, column.indices.to_numpy()
         used, codes = _encode_labels(column.indices)
         return column.dictionary.take(used), codes
     if pa.types.is_signed_integer(column.type) and len(column):

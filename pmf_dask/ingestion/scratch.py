@@ -14,13 +14,27 @@ from numpy.typing import NDArray
 from pmf_dask.errors import StoreError
 from pmf_dask.storage.store import Store
 
-# A structured array with the fields index, value and role, and time for --duplicates latest.
+# A structured array with the fields index, value and role, and perhaps time and weight.
 Entries = NDArray[np.void]
 
 
-def entry_type(order: int, value: type[np.floating[Any]], timed: bool = False) -> np.dtype[np.void]:
+def entry_type(
+    order: int, value: type[np.floating[Any]], timed: bool = False, weighted: bool = False
+) -> np.dtype[np.void]:
     fields: list[Any] = [("index", np.int32, (order,)), ("value", value), ("role", np.uint8)]
-    return np.dtype(fields + [("time", np.float64)] * timed, align=True)
+    fields += [("time", np.float64)] * timed + [("weight", np.float64)] * weighted
+    return np.dtype(fields, align=True)
+
+
+def new_entries(count: int, dtype: np.dtype[np.void]) -> Entries:
+    entries = np.zeros(count, dtype)
+    if has_weights(entries):
+        entries["weight"] = 1
+    return entries
+
+
+def has_weights(entries: Entries) -> bool:
+    return "weight" in (entries.dtype.names or ())
 
 
 def pick(entries: Entries, which: NDArray[Any]) -> Entries:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,42 +16,131 @@ from pmf_dask.errors import InputError
 from pmf_dask.ingestion.limits import MAX_VALUE
 from pmf_dask.storage.labels import is_text
 
-MISSING_TEXT = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null")
+MISSING_TEXT = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N")
+TRUTH_TEXT = ("False", "True", "false", "true", "FALSE", "TRUE")
 
 Place = Callable[[int], str]
 
+_MARKS = {"point": (".", ","), "comma": (",", ".")}  # before the fraction, and between thousands
+_OTHER_GROUPING = " '’\u00a0\u202f"
 
-def read_values(column: pa.Array, place: Place) -> NDArray[np.float64]:
-    """Finite numbers, with NaN where the value is missing."""
-    column = _plain(column)
-    if pa.types.is_decimal(column.type):
-        column = column.cast(pa.string())  # a direct cast does not round as text does
-    numbers = _cast(column, pa.float64())
-    if numbers is None and is_text(column.type):
-        column = pc.ascii_trim_whitespace(column)
-        column = pc.if_else(pc.is_in(column, pa.array(MISSING_TEXT, column.type)), None, column)
-        numbers = _cast(column, pa.float64())
-    if numbers is None:
-        row = _first_failure(column, pa.float64())
-        text = str(column[row].as_py())
-        cure = "Correct it, leave it empty if it is missing, or name another column with --value."
-        if re.fullmatch(r"[-+]?\d[\d.' ]*,[\d,.]+", text):
-            cure = "Write numbers with a decimal point and no thousands separator."
-        raise InputError(f"{place(row)}: the value {text[:60]!r} is not a number. {cure}")
-    values = numbers.to_numpy(zero_copy_only=False) + 0.0  # -0.0 is 0.0, whatever the format
-    if (too_large := np.abs(values) > MAX_VALUE).any():
-        row = int(too_large.argmax())
-        size = "infinite" if np.isinf(values[row]) else f"{values[row]:g}, beyond ±{MAX_VALUE:g}"
+
+@dataclass
+class Numbers:
+    """Reads the numbers of one batch, and notes which decimal mark they turn out to have."""
+
+    decimal: str | None = None  # point or comma, if that is known
+    cure: str = "Correct it, or leave it empty if it is missing."
+    marks: set[str] = field(default_factory=set)
+
+    def values(self, column: pa.Array, place: Place, what: str = "value") -> NDArray[np.float64]:
+        """Finite numbers, with NaN where the value is missing."""
+        column = plain(column)
+        if pa.types.is_decimal(column.type):  # a direct cast does not round as text does
+            numbers = column.cast(pa.string()).cast(pa.float64())
+        elif is_text(column.type):
+            numbers = self._parse(column, place, what)
+        elif (numbers := cast_or_none(column, pa.float64())) is None:
+            raise self._no_number(column, first_failure(column, pa.float64()), place, what)
+        values = numbers.to_numpy(zero_copy_only=False) + 0.0  # -0.0 is 0.0, whatever the format
+        if (too_large := np.abs(values) > MAX_VALUE).any():
+            row = int(too_large.argmax())
+            size = (
+                "infinite" if np.isinf(values[row]) else f"{values[row]:g}, beyond ±{MAX_VALUE:g}"
+            )
+            raise InputError(
+                f"{place(row)}: the {what} is {size}. Correct it, or leave it empty if it is "
+                "missing."
+            )
+        return values
+
+    def weights(self, column: pa.Array, values: NDArray[Any], place: Place) -> NDArray[np.float64]:
+        """Positive, and 1 where there is no value to weigh."""
+        weights = np.where(np.isnan(values), 1.0, self.values(column, place, "weight"))
+        if not (usable := weights >= 1 / MAX_VALUE).all():
+            row = int(usable.argmin())
+            found = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
+            raise InputError(
+                f"{place(row)}: the weight is {found}. Give a positive one, or remove the entry."
+            )
+        return weights
+
+    def _parse(self, given: pa.Array, place: Place, what: str) -> pa.Array:
+        if (numbers := self._with_points(given)) is not None:
+            return numbers
+        text = pc.utf8_trim_whitespace(given)
+        text = pc.if_else(pc.is_in(text, pa.array(MISSING_TEXT)), None, text)
+        if (numbers := self._with_points(text)) is not None:
+            return numbers
+        truth = pc.bit_wise_and(pc.index_in(text, pa.array(TRUTH_TEXT)), 1).cast(pa.string())
+        text = pc.coalesce(truth, pc.replace_substring(text, "\u2212", "-"))
+        mark = self.decimal or _find_mark(text, place)
+        point, group = _MARKS[mark]
+        fits = _spelled_with(text, mark)
+        if not pc.all(fits).as_py():
+            raise self._no_number(given, pc.index(fits, False).as_py(), place, what, mark)
+        if _first_match(text, "[.,]") is not None:
+            self.marks.add(mark)
+        text = pc.replace_substring_regex(text, f"[{group}{_OTHER_GROUPING}]", "")
+        return pc.replace_substring(text, point, ".").cast(pa.float64())
+
+    def _with_points(self, text: pa.Array) -> pa.Array | None:
+        """The quick way, for numbers as programs write them."""
+        data = text.buffers()[2]
+        has_point = data is not None and b"." in data.to_pybytes()
+        if has_point and self.decimal == "comma":
+            return None
+        numbers = cast_or_none(text, pa.float64())
+        if numbers is not None and has_point:
+            self.marks.add("point")
+        return numbers
+
+    def _no_number(
+        self, column: pa.Array, row: int, place: Place, what: str, mark: str = "point"
+    ) -> InputError:
+        problem = f"{place(row)}: the {what} {str(column[row].as_py())[:60]!r} is not a number"
+        other = "comma" if mark == "point" else "point"
+        if is_text(column.type) and _spelled_with(column[row : row + 1], other)[0].as_py():
+            return InputError(
+                f"{problem} with a decimal {mark}. Write all numbers alike, and say how with "
+                "--decimal point or --decimal comma."
+            )
+        return InputError(f"{problem}. {self.cure}")
+
+
+def _spelled_with(text: pa.Array, mark: str) -> pa.Array:
+    point, group = _MARKS[mark]
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{group}{_OTHER_GROUPING}]\d{{3}})+)"
+    number = rf"({whole}([{point}]\d*)?|[{point}]\d+)(e[-+]?\d+)?"
+    pattern = rf"(?i)^[-+]?({number}|inf|infinity|nan)$"
+    return pc.match_substring_regex(text, pattern).fill_null(True)
+
+
+def _find_mark(text: pa.Array, place: Place) -> str:
+    """The mark of the first number that fits only one. Thousands are never merely assumed."""
+    with_point, with_comma = (_spelled_with(text, mark) for mark in _MARKS)
+    telling = pc.index(pc.xor(with_point, with_comma), True).as_py()
+    mark = "comma" if telling >= 0 and with_comma[telling].as_py() else "point"
+    group = _MARKS[mark][1]
+    row = _first_match(text, rf"^[-+]?[1-9]\d{{0,2}}[{group}]\d{{3}}$")
+    if row is not None and _first_match(text, rf"[{group}]\d{{3}}[.,]") is None:
         raise InputError(
-            f"{place(row)}: the value is {size}. Correct it, or leave it empty if it is missing."
+            f"{place(row)}: cannot tell whether {text[row].as_py()!r} has a decimal mark or a "
+            "thousands separator. Say which the decimal mark is, with --decimal comma or "
+            "--decimal point."
         )
-    return values
+    return mark
+
+
+def _first_match(text: pa.Array, pattern: str) -> int | None:
+    row = pc.index(pc.match_substring_regex(text, pattern), True).as_py()
+    return None if row < 0 else row
 
 
 def read_indices(text: pa.Array, place: Place, first: int, last: int) -> NDArray[np.int64]:
-    numbers = _cast(text, pa.int64())
+    numbers = cast_or_none(text, pa.int64())
     if numbers is None:
-        row = _first_failure(text, pa.int64())
+        row = first_failure(text, pa.int64())
     else:
         indices = numbers.to_numpy()
         outside = (indices < first) | (indices > last)
@@ -64,28 +153,6 @@ def read_indices(text: pa.Array, place: Place, first: int, last: int) -> NDArray
     )
 
 
-def read_times(column: pa.Array, place: Place) -> NDArray[np.float64]:
-    """Numbers that order the rows in time."""
-    column = _plain(column)
-    kinds = [pa.timestamp("us"), pa.timestamp("us", "UTC")]
-    if not pa.types.is_temporal(column.type):
-        kinds.insert(0, pa.float64())
-    kind = next((kind for kind in kinds if _cast(column[:1], kind) is not None), kinds[0])
-    typed = _cast(column, kind)
-    if typed is None:
-        row = _first_failure(column, kind)
-    else:
-        numbers = typed if kind == pa.float64() else typed.cast(pa.int64())
-        times = numbers.to_numpy(zero_copy_only=False).astype(np.float64)
-        if np.isfinite(times).all():
-            return times
-        row = int(np.isfinite(times).argmin())
-    raise InputError(
-        f"{place(row)}: --duplicates latest cannot order by {column[row].as_py()!r}. Give a "
-        "number, or a time written like 2024-01-31 12:00:00."
-    )
-
-
 def narrowed(values: NDArray[np.floating[Any]]) -> NDArray[np.floating[Any]]:
     """As float32 if that loses nothing."""
     with np.errstate(over="ignore"):
@@ -93,22 +160,24 @@ def narrowed(values: NDArray[np.floating[Any]]) -> NDArray[np.floating[Any]]:
     return single if ((single == values) | np.isnan(values)).all() else values
 
 
-def _plain(column: pa.Array) -> pa.Array:
+def plain(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     return column.cast(pa.string()) if is_text(column.type) else column
 
 
-def _cast(column: pa.Array, kind: pa.DataType) -> pa.Array | None:
+def cast_or_none(column: pa.Array, kind: pa.DataType) -> pa.Array | None:
     with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        column[:64].cast(kind, safe=False)  # a failing cast is slow to reach the end
         return column.cast(kind, safe=False)
     return None
 
 
-def _first_failure(column: pa.Array, kind: pa.DataType) -> int:
+def first_failure(column: pa.Array, kind: pa.DataType) -> int:
     """By bisection, since Arrow does not say which row it could not cast."""
     low, high = 0, len(column)
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if _cast(column[low:middle], kind) is None else (middle, high)
+        fails = cast_or_none(column[low:middle], kind) is None
+        low, high = (low, middle) if fails else (middle, high)
     return low

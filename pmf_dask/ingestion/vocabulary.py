@@ -17,6 +17,7 @@ from pmf_dask.ingestion.layout import Mode
 from pmf_dask.ingestion.limits import MAX_EMPTY_ROWS, TASK_ENTRIES
 from pmf_dask.ingestion.scan import Chunk
 from pmf_dask.ingestion.scratch import get_columns, put_columns
+from pmf_dask.ingestion.times import period_labels, period_numbers
 from pmf_dask.storage.labels import (
     Labels,
     ModeInfo,
@@ -56,7 +57,7 @@ class Vocabulary:
 
 def build_vocabulary(mode: Mode, chunks: Sequence[Chunk], work: Store, out: Store) -> Vocabulary:
     training = [chunk for chunk in chunks if not chunk.is_test]
-    found = _merge(work, mode.number, training)
+    found = _merge(work, mode.number, training, mode.siblings)
     natural = found if found.type == pa.int64() else natural_labels(found)
     ranked, positions = _arrange(natural, mode)
     labels = Labels(_as_given(ranked, found, positions, training, mode.number))
@@ -67,6 +68,7 @@ def build_vocabulary(mode: Mode, chunks: Sequence[Chunk], work: Store, out: Stor
         label_type=labels.label_type,
         ordered=mode.ordered,
         checksum=checksum,
+        period=mode.period,
     )
     hashes = hash_labels(ranked, mode.number)
     totals = ModeTotals(info, int(hashes.sum()))
@@ -82,23 +84,27 @@ def build_vocabulary(mode: Mode, chunks: Sequence[Chunk], work: Store, out: Stor
     return Vocabulary(totals, (positions, test_positions), hashes)
 
 
-def _merge(work: Store, mode: int, chunks: Sequence[Chunk]) -> pa.Array:
-    """The chunks' distinct labels. Each chunk's codes into them are stored."""
+def _merge(
+    work: Store, mode: int, chunks: Sequence[Chunk], siblings: Sequence[int] = ()
+) -> pa.Array:
+    """The distinct labels of the mode and its siblings. Each chunk's codes into them are stored."""
     known = pa.array([], pa.int64())
     waiting: dict[str, pa.Array] = {}
-    for chunk in chunks:
-        waiting[chunk.key] = get_columns(work, f"labels/{mode}/{chunk.key}")["label"]
+    keys = [f"{own}/{chunk.key}" for own in (mode, *siblings) for chunk in chunks]
+    for key in keys:
+        waiting[key] = get_columns(work, f"labels/{key}")["label"]
         # A round hashes the known labels again, so it waits for enough new ones to pay for that.
         enough = max(4 * TASK_ENTRIES, 2 * len(known))
-        if sum(map(len, waiting.values())) < enough and chunk is not chunks[-1]:
+        if sum(map(len, waiting.values())) < enough and key != keys[-1]:
             continue
         arrays = [known, *waiting.values()]
         if any(is_text(array.type) for array in arrays):
             arrays = [array.cast(pa.string()) for array in arrays]
         start = len(known)
         known, codes = _encode_in_order(arrays)
-        for key, own in waiting.items():
-            put_columns(work, f"codes/{mode}/{key}", {"code": codes[start : start + len(own)]})
+        for own_key, own in waiting.items():
+            if own_key.startswith(f"{mode}/"):
+                put_columns(work, f"codes/{own_key}", {"code": codes[start : start + len(own)]})
             start += len(own)
         waiting.clear()
     return known
@@ -125,6 +131,10 @@ def _encode_in_order(arrays: list[pa.Array]) -> tuple[pa.Array, NDArray[np.int32
 
 def _arrange(labels: pa.Array, mode: Mode) -> tuple[pa.Array, NDArray[np.int32]]:
     """The mode's labels in order, with any gaps filled, and where each of `labels` went."""
+    if mode.period:
+        numbers = period_numbers(labels.to_numpy(zero_copy_only=False), mode.period)
+        every = period_labels(np.arange(numbers.min(), numbers.max() + 1), mode.period)
+        return every, (numbers - numbers.min()).astype(np.int32)
     countable = labels.type == pa.int64() or pa.types.is_temporal(labels.type)
     if countable and (mode.ordered or mode.extent):
         return _fill_gaps(labels, mode)

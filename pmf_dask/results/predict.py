@@ -40,7 +40,7 @@ def predict_tables(
         raise InputError(f"--level {level} is not between 0 and 1. Give a share such as 0.9.")
     if unknown not in ("prior", "drop", "error"):
         raise InputError(f"--unknown {unknown} is no rule. Give prior, drop or error.")
-    read = partial(read_cells, cells, run.mode_names, columns)
+    read = partial(read_cells, cells, run.manifest.modes, columns)
     types = _label_types(run, read())
     waiting: deque[pa.Table] = deque()
 

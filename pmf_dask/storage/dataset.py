@@ -35,6 +35,10 @@ class StoredBlock:
     index: NDArray[np.int32]  # (entries, order - 1): positions in the other modes, in mode order
     value: NDArray[np.floating[Any]]  # float32 where that loses nothing; 0 without a value
     role: NDArray[np.uint8]
+    weight: NDArray[np.floating[Any]] | None = None  # positive; None if ingested without weights
+
+
+ROW_WORK = 30  # in a block's work, solving for a row counts as this many entries
 
 
 class BlockInfo(Record):
@@ -75,6 +79,16 @@ class ValueSummary(Record):
     whole: bool  # every value is a whole number
 
 
+class Reading(Record):
+    """How the source was understood, for the summary. No fit depends on it."""
+
+    format: str | None = None
+    layout: str | None = None  # long, wide, dense or sparse
+    columns: dict[str, str] = {}  # where each mode, and the value, came from
+    skipped: dict[str, int] = {}  # by reason
+    min_entries: dict[str, int] = {}  # by mode
+
+
 class DatasetManifest(Header):
     modes: list[ModeInfo]
     degree_checksums: list[str]
@@ -90,10 +104,15 @@ class DatasetManifest(Header):
     notes: list[str]
     replicates: int = 1  # blocks and held-out cells hold the sum over this many: the exposure
     replicate_checksums: list[dict[str, str]] = []  # one per part
+    transform: str | None = None  # log1p or binarize; the stored values have been through it
+    weight_name: str | None = None  # None if the blocks have no weights
+    weight_sum: float | None = None  # over the training entries
+    log_weight_sum: float | None = None
+    reading: Reading = Reading()
 
     def digest(self) -> str:
         """Of all that a fit depends on. Unlike the fingerprint, it sees names and every bit."""
-        fields = {"modes", "blocks", "heldout_checksums", "replicates"}
+        fields = {"modes", "blocks", "heldout_checksums", "replicates", "transform"}
         content = self.model_dump_json(include=fields, exclude_defaults=True)
         return hashlib.sha256(content.encode()).hexdigest()[:32]
 
@@ -103,7 +122,8 @@ def write_arrays(
 ) -> dict[str, str]:
     """Store each field as a Zarr array in the group `path`, and return their checksums."""
     write_group(store, path)
-    return {name: write_array(store, f"{path}/{name}", a) for name, a in vars(record).items()}
+    arrays = {name: array for name, array in vars(record).items() if array is not None}
+    return {name: write_array(store, f"{path}/{name}", array) for name, array in arrays.items()}
 
 
 def _read_arrays(store: Store, path: str, checksums: dict[str, str]) -> dict[str, NDArray[Any]]:
@@ -129,14 +149,22 @@ class Dataset:
         manifest = self._manifest
         return {
             "dataset": self._store.url,
+            "format": manifest.reading.format,
+            "layout": manifest.reading.layout,
+            "columns": manifest.reading.columns,
             "modes": [mode.name for mode in manifest.modes],
             "shape": [mode.size for mode in manifest.modes],
+            "periods": {mode.name: mode.period for mode in manifest.modes if mode.period},
             "value": manifest.value_name,
+            "weight": manifest.weight_name,
+            "transform": manifest.transform,
+            "min_entries": manifest.reading.min_entries,
             "entries": manifest.training_entries + manifest.heldout_entries,
             "training_entries": manifest.training_entries,
             "heldout_entries": manifest.heldout_entries,
             "replicates": manifest.replicates,
             "value_range": [manifest.values.minimum, manifest.values.maximum],
+            "skipped": manifest.reading.skipped,
             "fingerprint": manifest.fingerprint,
             "notes": manifest.notes,
         }

@@ -28,6 +28,7 @@ class ModeInfo(Record):
     label_type: str  # as Arrow prints it: int64, string, date32[day], timestamp[us], ...
     ordered: bool
     checksum: str
+    period: str | None = None  # day, week, month or year: labels are the first days of these
 
 
 class Labels:

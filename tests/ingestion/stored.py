@@ -3,6 +3,18 @@
 import numpy as np
 
 from pmf_dask.storage.dataset import Role
+from pmf_dask.storage.labels import ModeInfo
+
+
+def modes_named(*names):
+    return [
+        ModeInfo(name=n, size=1, label_type="string", ordered=False, checksum="") for n in names
+    ]
+
+
+def content(data):
+    """The manifest, without its account of the source."""
+    return data.manifest.model_dump(exclude={"reading", "notes"})
 
 
 def labels_of(data):

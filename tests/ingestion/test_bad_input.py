@@ -7,7 +7,7 @@ import pytest
 from pydantic import ValidationError
 
 from pmf_dask.errors import InputError
-from pmf_dask.ingestion import pipeline
+from pmf_dask.ingestion import stages
 from pmf_dask.ingestion.options import IngestOptions
 from pmf_dask.ingestion.readers import lines
 from tests.ingestion.stored import entries
@@ -24,7 +24,9 @@ REFUSED = {
     "text": (GOOD + "3,1,good\n", {}, "line 5: the value 'good' is not a number"),
     "late text": (LONG + "x,1,good\n", {}, "line 20002: the value 'good'"),
     "text first": ("1,1,good\n2,1,3\n", {}, "line 1: cannot tell"),
-    "decimal comma": ("a;b;value\n1;1;2,5\n", {}, "line 2.*decimal point"),
+    "comma or thousands": ("a;b;value\n1;1;2,500\n", {}, "line 2.*--decimal comma or"),
+    "both marks": ("a;b;value\n1;1;2,5\n1;2;2.5\n", {}, "line 3.*with a decimal comma"),
+    "late mark": (LONG.replace(",", ";").replace("5\n", "5.5\n", 1) + "x;1;2,5", {}, "--decimal"),
     "no label": (GOOD + ",1,2\n", {}, "line 5: the user label is missing"),
     "short line": (GOOD + "3,1\n", {}, "line 5: expected 3 fields and found 2"),
     "open quote": ('a,b,value,c\n1,1,1,"x\n2,2,2,y\n', {}, "line 2: a quoted field"),
@@ -118,7 +120,7 @@ def test_an_interrupted_ingest_is_finished_by_repeating_it(load, ratings, tmp_pa
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "summarize", interrupt)
+        patch.setattr(stages, "summarize", interrupt)
         with pytest.raises(KeyboardInterrupt):
             load(ratings, out=tmp_path / "out")
     assert not (tmp_path / "out" / "manifest.json").exists()

@@ -14,7 +14,7 @@ from pmf_dask.errors import InputError
 from pmf_dask.ingestion.cells import read_cells
 from pmf_dask.ingestion.readers import lines
 from pmf_dask.storage import store
-from tests.ingestion.stored import as_entries, entries, labels_of
+from tests.ingestion.stored import as_entries, entries, labels_of, modes_named
 
 PLAIN = "user,item,rating\n1,é,4.5\n2,b,1\n"
 SAVED = {
@@ -46,7 +46,7 @@ def test_ordinary_ways_of_saving_a_table(load, write, way):
 def test_no_line_is_lost_or_repeated_between_blocks(write, monkeypatch, size, label):
     monkeypatch.setattr(lines, "BLOCK_BYTES", size)
     path = write("\ufeffa,b\n" + "".join(f"{n},{label}\n" for n in range(95, 110)))
-    table = pa.concat_tables(read_cells(path, ["a", "b"]))
+    table = pa.concat_tables(read_cells(path, modes_named("a", "b")))
     assert table["a"].to_pylist() == [str(n) for n in range(95, 110)]
 
 
@@ -115,7 +115,9 @@ def test_a_sparse_array_keeps_its_shape_and_its_stored_zeros(load):
 
 def test_cells_come_by_name_by_position_or_as_picked(write):
     def cells(source, columns=None):
-        return pa.concat_tables(read_cells(source, ["user", "item"], columns)).to_pydict()
+        return pa.concat_tables(
+            read_cells(source, modes_named("user", "item"), columns)
+        ).to_pydict()
 
     expected = {"user": ["007", "007"], "item": ["x", "x"]}
     assert cells(write("ITEM,note,User\nx,,007\nx,,007\n")) == expected

@@ -4,7 +4,7 @@ import pytest
 import scipy.sparse
 
 from pmf_dask.errors import InputError
-from pmf_dask.ingestion import pipeline
+from pmf_dask.ingestion import stages
 from pmf_dask.storage.dataset import Dataset, Role
 from tests.ingestion.stored import as_entries, entries, labels_of
 
@@ -36,7 +36,7 @@ def days_of(sales):
 
 
 def test_the_sum_is_stored_and_each_replicate_is_kept_in_parts(load, sales, monkeypatch):
-    monkeypatch.setattr(pipeline, "TASK_ENTRIES", 40)
+    monkeypatch.setattr(stages, "TASK_ENTRIES", 40)
     data = load(sales, replicates="day")
     assert entries(data) == as_entries(totals(sales))
     assert Dataset(data.store.url).summary()["replicates"] == 5

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pmf_dask.ingestion import pipeline, vocabulary
+from pmf_dask.ingestion import stages, vocabulary
 from pmf_dask.ingestion.entries import sort_by_cell
-from pmf_dask.ingestion.partition import MAX_BLOCK_WORK, ROW_WORK, cut_rows
+from pmf_dask.ingestion.partition import MAX_BLOCK_WORK, cut_rows
 from pmf_dask.ingestion.readers import frame, lines
 from pmf_dask.ingestion.scratch import entry_type
-from pmf_dask.storage.dataset import Role
-from tests.ingestion.stored import as_entries, entries, labels_of
+from pmf_dask.storage.dataset import ROW_WORK, Role
+from tests.ingestion.stored import as_entries, content, entries, labels_of
 
 LABELS = st.sampled_from(
     [
@@ -64,18 +64,18 @@ def test_the_store_ignores_order_files_format_and_cluster(
     load, two_workers, ratings, tmp_path, monkeypatch
 ):
     settings = {"holdout": 0.2, "block_work": 700}
-    expected = load(ratings, **settings).manifest
+    expected = content(load(ratings, **settings))
     shuffled = ratings.sample(frac=1, random_state=1)
     (tmp_path / "parts").mkdir()
     shuffled[:100].to_parquet(tmp_path / "parts" / "a.parquet")
     shuffled[100:].iloc[:, ::-1].to_parquet(tmp_path / "parts" / "b.parquet", row_group_size=9)
     found = load(tmp_path / "parts", on=two_workers, modes="user,item", value="rating", **settings)
-    assert found.manifest == expected
+    assert content(found) == expected
 
     monkeypatch.setattr(lines, "BLOCK_BYTES", 500)
     monkeypatch.setattr(vocabulary, "TASK_ENTRIES", 1)
     shuffled.astype({"rating": float}).to_csv(tmp_path / "data.csv", index=False)
-    assert load(tmp_path / "data.csv", **settings).manifest == expected
+    assert content(load(tmp_path / "data.csv", **settings)) == expected
 
 
 def test_a_long_row_is_stored_in_pieces(load):
@@ -160,7 +160,7 @@ def test_sums_do_not_depend_on_the_order(load, monkeypatch):
     expected = load(source, duplicates="sum")
     assert entries(expected) == pytest.approx(dict(source.groupby(["a", "b"])["value"].sum()))
     monkeypatch.setattr(frame, "TASK_ENTRIES", 150)
-    monkeypatch.setattr(pipeline, "TASK_ENTRIES", 150)
+    monkeypatch.setattr(stages, "TASK_ENTRIES", 150)
     assert load(source[::-1], duplicates="sum").manifest == expected.manifest
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
@@ -16,12 +16,19 @@ class Hints:
     names: Sequence[str] = ()  # a line that holds one of these is the header
     header: bool | None = None
     must_be_sure: bool = True  # refuse a doubtful first line, instead of reading it as data
+    may_be_one_column: bool = False  # a list of labels, in which spaces separate nothing
 
 
 @dataclass(frozen=True)
 class Batch:
     columns: list[pa.Array]
     place: Callable[[int], str]  # a row's file and line, for a message; may be slow
+    skipped: Mapping[str, int] = field(default_factory=dict)  # lines, by reason
+    notes: Sequence[str] = ()
+    lists_all_labels: bool = False  # its dictionaries' labels are rows, even without entries
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
 
 
 @dataclass(frozen=True)
@@ -36,11 +43,14 @@ class Reader(ABC):
     """Opening one reads only the start of its source. Unless `in_memory`, it travels to workers."""
 
     name: str
+    format = ""  # as the summary describes it
+    layout = "long"
     width: int
     header: list[str] | None = None
     typed = True  # False if everything arrives as text, so the labels' type has to be inferred
     in_memory = False
-    extents: list[Extent] | None = None  # set by formats whose columns are the modes, then a value
+    # Set by formats whose columns are the modes, then a value. A mode with names has None.
+    extents: Sequence[Extent | None] | None = None
     notes: Sequence[str] = ()
 
     def pieces(self) -> int:
@@ -51,6 +61,15 @@ class Reader(ABC):
     def read(self, piece: int, columns: Sequence[int]) -> Iterator[Batch]:
         """These columns of a piece, in source order, and in the same batches every time."""
 
+    def stream(self, columns: Sequence[int]) -> Iterator[Batch]:
+        """All pieces in turn."""
+        for piece in range(self.pieces()):
+            yield from self.read(piece, columns)
+
     def sample(self, columns: Sequence[int]) -> Batch | None:
         """The first rows, if there are any, for checks that cost little."""
         return next(self.read(0, columns), None)
+
+
+def default_name(mode: int) -> str:
+    return ("row", "col")[mode] if mode < 2 else f"mode{mode + 1}"

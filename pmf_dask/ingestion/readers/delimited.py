@@ -33,7 +33,7 @@ class DelimitedReader(Reader):
     def __init__(self, file: File, hints: Hints) -> None:
         self.name = file.url
         head = head_lines(file)
-        separator, self.width = _find_separator(head[:_LINES_TO_JUDGE_BY])
+        separator, self.width = _find_separator(head[:_LINES_TO_JUDGE_BY], hints)
         rows = [_fields(line, separator) for line in head]
         filled = [number for number, row in enumerate(rows) if any(row)]
         if not filled:
@@ -96,7 +96,7 @@ def _looks_like_header(top: list[str], body: list[list[str]]) -> bool | None:
     return None if like_an_entry == bool(words_above_numbers) else not like_an_entry
 
 
-def _find_separator(lines: list[bytes]) -> tuple[str, int]:
+def _find_separator(lines: list[bytes], hints: Hints) -> tuple[str, int]:
     """The separator that gives the most lines one width, and that width."""
     lines = [line for line in lines if line.strip()]
     lines = [line for line in lines if not line.startswith(b"#")] or lines
@@ -106,6 +106,8 @@ def _find_separator(lines: list[bytes]) -> tuple[str, int]:
         return max(((n, width) for width, n in widths.items() if width > 1), default=(0, 1))
 
     best = max(_SEPARATORS, key=lambda separator: agreement(separator)[0])
+    if hints.may_be_one_column:
+        return (best, agreement(best)[1]) if agreement(best)[0] == len(lines) else ("\x1e", 1)
     if 2 * agreement(best)[0] < agreement(SPACES)[0]:
         best = SPACES
     return best, agreement(best)[1]

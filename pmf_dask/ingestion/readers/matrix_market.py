@@ -14,7 +14,7 @@ from pmf_dask.ingestion.files import File
 from pmf_dask.ingestion.limits import MAX_EMPTY_ROWS
 from pmf_dask.ingestion.readers.base import Batch, Extent, Reader
 from pmf_dask.ingestion.readers.lines import SPACES, Lines, head_lines
-from pmf_dask.ingestion.values import read_indices, read_values
+from pmf_dask.ingestion.values import Numbers, read_indices
 
 BANNER = b"%%matrixmarket"
 _MIRROR_SIGNS = {"general": 0, "symmetric": 1, "skew-symmetric": -1}
@@ -83,7 +83,9 @@ class MatrixMarketReader(Reader):
 
     def _entries(self, text: Batch, before: int, columns: Sequence[int]) -> Batch:
         count, place = len(text.columns[0]), text.place
-        value = np.ones(count) if self._is_pattern else read_values(text.columns[-1], place)
+        value = (
+            np.ones(count) if self._is_pattern else Numbers("point").values(text.columns[-1], place)
+        )
         if self._is_dense:
             row, col = self._dense_cells(np.arange(before, before + count))
         else:

@@ -50,7 +50,7 @@ class ParquetReader(Reader):
     def _batches(self, piece: int, columns: Sequence[int], size: int) -> Iterator[Batch]:
         row, groups = self._pieces[piece]
         names = [self._names[column] for column in columns]
-        stored = [name for name in names if name not in self._constants]
+        stored = [name for name in dict.fromkeys(names) if name not in self._constants]
         with self._open() as parquet:
             for rows in parquet.iter_batches(size, groups, stored, use_threads=False):
                 arrays = [rows[n] if n in stored else self._constant(n, len(rows)) for n in names]

@@ -1,0 +1,107 @@
+"""Ingesting later entries the way the original ones were, from what a run keeps of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pmf_dask.errors import InputError
+from pmf_dask.ingestion.columns import (
+    VALUE_NAMES,
+    choose_columns,
+    data_columns,
+    describe,
+    find_column,
+    named_column,
+)
+from pmf_dask.ingestion.layout import EVENT_COUNT, hints_of
+from pmf_dask.ingestion.options import NO_VALUE, IngestOptions
+from pmf_dask.ingestion.readers.base import Reader
+from pmf_dask.ingestion.sources import Source, open_reader, source_parts
+from pmf_dask.storage.labels import ModeInfo
+
+
+def later_options(
+    modes: list[ModeInfo],
+    value_name: str,
+    transform: str | None,
+    source: Source,
+    given: IngestOptions,
+) -> IngestOptions:
+    """Options that give `source` these modes, periods and transform. What is `given` wins."""
+    names = [mode.name for mode in modes]
+    reader = open_reader(source_parts(source)[0], hints_of(given, [*names, value_name]))
+    options = {
+        "transform": transform,
+        "period": [f"{mode.name}={mode.period}" for mode in modes if mode.period],
+        **given.model_dump(exclude_defaults=True),
+    }
+    if reader.extents is not None and not given.modes:
+        return IngestOptions(**options, modes=names)
+    positions = _mode_columns(reader, names, given)
+    options |= {
+        "rename": [f"{at + 1}={name}" for at, name in zip(positions, names, strict=True)],
+    }
+    if reader.extents is None:
+        options["modes"] = [_spelled(reader, at) for at in positions]
+        options["value"] = given.value or _value_column(reader, positions, value_name, given)
+    return IngestOptions(**options)
+
+
+def _mode_columns(reader: Reader, names: list[str], given: IngestOptions) -> list[int]:
+    if given.modes:
+        positions = list(choose_columns(reader, given.model_copy(update=_ONLY_MODES)).modes)
+    elif reader.header is None:
+        positions = _spare_columns(reader, [], given)[: len(names)]
+    else:
+        named = [named_column(reader, name) for name in names]
+        positions = [at for at in named if at is not None]
+        if len(positions) < len(names):
+            # The original columns had other names, or none. Those that are found must agree.
+            guessed = _spare_columns(reader, [], given)
+            guessed = [at for at in guessed if not _is_value(reader, at)][: len(names)]
+            if all(at in (None, guess) for at, guess in zip(named, guessed, strict=False)):
+                positions = guessed if positions or names[:2] == ["row", "col"] else []
+    if len(positions) != len(names):
+        raise InputError(
+            f"{reader.name} has {describe(reader)}, and the modes are {', '.join(names)}. Give it "
+            "a column for each, named after the mode or picked with --modes."
+        )
+    return positions
+
+
+_ONLY_MODES = {"value": NO_VALUE, "period": []}
+
+
+def _value_column(reader: Reader, modes: list[int], name: str, given: IngestOptions) -> str:
+    spare = _spare_columns(reader, modes, given)
+    usual = [at for at in spare if _is_value(reader, at)]
+    if (at := named_column(reader, name)) in spare:
+        return _spelled(reader, at)
+    if len(usual) == 1 and (name != EVENT_COUNT or len(spare) == 1):
+        return _spelled(reader, usual[0])
+    if name == EVENT_COUNT and not usual and (reader.header or not spare):
+        return NO_VALUE
+    if spare and (reader.header is None or (len(spare) == 1 and name == "value")):
+        return _spelled(reader, spare[0])
+    raise InputError(
+        f"{reader.name} has {describe(reader)}, and the values were {name!r}. Give it a column of "
+        "that name, or pick one with --value."
+    )
+
+
+def _spare_columns(reader: Reader, taken: Sequence[int], given: IngestOptions) -> list[int]:
+    roles = {"--weight": given.weight, "--replicates": given.replicate_column}
+    if given.value != NO_VALUE:
+        roles["--value"] = given.value
+    named = [find_column(reader, name, flag) for flag, name in roles.items() if name]
+    return [at for at in data_columns(reader) if at not in (*taken, *named)]
+
+
+def _is_value(reader: Reader, at: int) -> bool:
+    return reader.header is not None and reader.header[at].casefold() in VALUE_NAMES
+
+
+def _spelled(reader: Reader, at: int) -> str:
+    """By name if it has one of its own, which also tells that the file has a header."""
+    header = reader.header
+    return header[at] if header and header[at] and header.count(header[at]) == 1 else str(at + 1)

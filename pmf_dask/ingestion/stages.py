@@ -1,0 +1,316 @@
+"""One attempt at an ingest, in stages of Dask tasks that meet in the store.
+
+scan -> merge labels -> place -> drop rare rows -> combine repeats and replicates -> hold out
+-> plan -> scatter -> write blocks
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+from distributed import Client, Future
+
+from pmf_dask.errors import InputError
+from pmf_dask.ingestion.blocks import BlockJob, plan_mode, scatter_pile, write_block
+from pmf_dask.ingestion.duplicates import combine_bucket, split_by_cell
+from pmf_dask.ingestion.entries import CellError, Tally, find_cell, place_chunk
+from pmf_dask.ingestion.heldout import (
+    AbsentSearch,
+    HeldOutPart,
+    draw_candidates,
+    split_held_out,
+    write_part,
+)
+from pmf_dask.ingestion.layout import Layout
+from pmf_dask.ingestion.limits import MAX_ROWS, TASK_ENTRIES
+from pmf_dask.ingestion.moments import summarize
+from pmf_dask.ingestion.rare import distinct_cells, find_rare, without_rare
+from pmf_dask.ingestion.replicates import number_by_content, sum_bucket, write_replicates
+from pmf_dask.ingestion.scan import Chunk, scan_notes, scan_piece
+from pmf_dask.ingestion.scratch import Bucket, Piles, buckets_of, entry_type
+from pmf_dask.ingestion.tasks import run_each, submit_each
+from pmf_dask.ingestion.vocabulary import ModeTotals, Vocabulary, build_vocabulary
+from pmf_dask.storage.arrays import write_group
+from pmf_dask.storage.checkpoints import WORK
+from pmf_dask.storage.dataset import REPLICATES, DatasetManifest
+from pmf_dask.storage.manifest import header
+from pmf_dask.storage.store import Store
+from pmf_dask.workers.tasks import Failure, unwrap
+
+T = TypeVar("T")
+
+
+class Attempt:
+    """One attempt. The driver holds only counts and offsets; labels and entries stay away."""
+
+    def __init__(self, client: Client, out: Store, layout: Layout, holdout: float | None) -> None:
+        self.client, self.out, self.layout, self.holdout = client, out, layout, holdout
+        self.work = out / f"{WORK}/{uuid.uuid4().hex}"  # apart from a killed attempt's last tasks
+        self.notes = list(layout.notes)
+        self.skipped: Counter[str] = Counter()
+        self.pieces = layout.pieces
+        self.has_test = self.pieces[-1].is_test
+        self.drops_rows = any(mode.min_entries for mode in layout.modes)
+        self.chunks = self._scan()
+        order, shared = len(layout.modes), {"chunks": self.chunks, "work": self.work}
+        # Labels that are not final, and the names of replicates, are written to scratch.
+        home = self.work if self.drops_rows else out
+        self._adopt(
+            submit_each(client, build_vocabulary, layout.modes, out=home, **shared)
+            + submit_each(
+                client, build_vocabulary, layout.labelled[order:], out=self.work, **shared
+            )
+        )
+        self.replicate_checksums: list[dict[str, str]] = []
+        self.replicate_sums: list[int] = []  # what the replicates add to the fingerprint
+        if sum(self.shape) > MAX_ROWS:
+            raise InputError(
+                f"The modes have {sum(self.shape):,} rows in all, and the limit is {MAX_ROWS:,}. "
+                "Drop rare labels, or split the data."
+            )
+        self.notes += [
+            f"The ordered mode {mode.info.name} holds text: check that it sorts as you mean."
+            for mode in self.modes
+            if mode.info.ordered and mode.info.label_type == "string"
+        ]
+        self.keeps_values = layout.duplicates == "error" and not layout.rules.transform
+        single = self.keeps_values and all(chunk.fits_float32 for chunk in self.chunks)
+        value = np.float32 if single else np.float64
+        timed, weighted = layout.duplicates == "latest", layout.weight_name is not None
+        self.placed = Piles(self.work, entry_type(len(self.labelled), value, timed, weighted))
+        sums = Piles(self.work, entry_type(order, np.float64))
+        self.piles = sums if layout.replicates else self.placed
+
+    def build(self, block_work: int | None) -> DatasetManifest:
+        placed = self._place()
+        try:
+            if self.drops_rows:
+                self._drop_rare(placed)
+                placed = self._place()
+            self.work.delete("scanned")
+            if self.layout.replicates:
+                tallies = self._sum_replicates(placed)
+            elif self.keeps_values and not self.drops_rows:
+                tallies = placed
+            else:
+                tallies = self._combine(placed)
+            return self._store(tallies, block_work)
+        except CellError as error:
+            raise InputError(f"{self._places(placed, error)} {error.problem}") from None
+
+    def _scan(self) -> list[Chunk]:
+        shared: dict[str, Any] = {"work": self.work, "rules": self.layout.rules}
+        pieces = list(enumerate(self.pieces))
+        # What the caller holds in memory is encoded here, which costs less than sending it.
+        scans = [scan_piece(item, **shared) for item in pieces if item[1].reader.in_memory]
+        stored = [item for item in pieces if not item[1].reader.in_memory]
+        scans += run_each(self.client, scan_piece, stored, **shared)
+        chunks = sorted(itertools.chain(*scans), key=lambda chunk: (chunk.piece, chunk.batch))
+        self.notes += scan_notes(self.pieces, chunks)
+        for chunk in chunks:
+            self.skipped.update(chunk.skipped)
+        return [chunk for chunk in chunks if chunk.rows]
+
+    def _adopt(self, labelled: list[Future[Any]]) -> None:
+        """Take these vocabularies: those of the modes, then that of the replicates."""
+        order = len(self.layout.modes)
+        self.labelled, self.vocabularies = labelled, labelled[:order]
+        totals = run_each(self.client, _totals, range(len(labelled)), vocabularies=labelled)
+        self.modes: list[ModeTotals] = totals[:order]
+        self.replicates = totals[order].info.size if self.layout.replicates else 1
+        self.shape = [mode.info.size for mode in self.modes]
+
+    def _place(self) -> list[Tally]:
+        return self._run(
+            place_chunk,
+            self.chunks,
+            piles=self.placed,
+            vocabularies=self.labelled,
+            order=len(self.shape),
+            holdout=self.holdout,
+        )
+
+    def _drop_rare(self, placed: list[Tally]) -> None:
+        order, least = len(self.shape), [mode.min_entries for mode in self.layout.modes]
+        buckets = self._split_by_cell(placed)
+        cells = self._run(
+            distinct_cells, buckets, piles=self.placed, order=order, has_test=self.has_test
+        )
+        (dropped,) = self._run(find_rare, [cells], piles=self.placed, shape=self.shape, least=least)
+        self.work.delete("repeats")
+        shared = {"vocabularies": self.vocabularies, "work": self.work, "out": self.out}
+        kept = submit_each(self.client, without_rare, range(order), **shared)
+        self._adopt(kept + self.labelled[order:])
+        self.skipped["entries_of_dropped_rows"] = dropped.entries
+        self.notes += [
+            f"Dropped {rows:,} row(s) of {mode.name} with fewer than {mode.min_entries} entries."
+            for mode, rows in zip(self.layout.modes, dropped.rows, strict=True)
+            if rows
+        ]
+
+    def _split_by_cell(self, placed: list[Tally]) -> list[Bucket]:
+        layout = self.layout
+        split = self._with_labels(
+            split_by_cell,
+            [tally.pile for tally in placed],
+            piles=self.placed,
+            buckets=math.ceil(_count(placed) / TASK_ENTRIES),
+            counting=layout.events and layout.duplicates == "sum" and not layout.weight_name,
+            has_test=self.has_test,
+        )
+        self.lines = sum(own.lines for own in split)
+        return buckets_of([own.pile for own in split])
+
+    def _combine(self, placed: list[Tally]) -> list[Tally]:
+        combined = self._run(
+            combine_bucket,
+            self._split_by_cell(placed),
+            rule=self.layout.duplicates,
+            transform=self.layout.rules.transform,
+        )
+        self._close_repeats(self.lines - _count(combined))
+        return combined
+
+    def _close_repeats(self, repeats: int) -> None:
+        self.work.delete("repeats")
+        if repeats:
+            rule = self.layout.duplicates
+            self.notes.append(f"Combined {repeats:,} repeat(s) of a cell, by the rule '{rule}'.")
+
+    def _sum_replicates(self, placed: list[Tally]) -> list[Tally]:
+        summed = self._with_labels(
+            sum_bucket,
+            self._split_by_cell(placed),
+            piles=self.placed,
+            rule=self.layout.duplicates,
+            transform=self.layout.rules.transform,
+            replicates=self.replicates,
+            sums=self.piles,
+        )
+        self._close_repeats(self.lines - sum(own.entries for own in summed))
+        if self.replicates == 1:
+            self.notes.append("--replicates found only one replicate.")
+        else:
+            numbers, content = number_by_content(summed)
+            kept = enumerate(own.kept for own in summed if len(own.kept))
+            self.replicate_checksums = self._run(
+                write_replicates, kept, piles=self.placed, numbers=numbers, out=self.out
+            )
+            write_group(self.out, REPLICATES)
+            self.replicate_sums = [self.replicates, content]
+        self.work.delete("replicates")
+        return [own.sums for own in summed]
+
+    def _hold_out(self, tallies: list[Tally]) -> tuple[list[HeldOutPart], float]:
+        """The stored parts, and the weight of an absent cell."""
+        held = sum(tally.held_out for tally in tallies)
+        if not held:
+            if self.holdout:
+                self.notes.append("--holdout picked no entry, so nothing is held out.")
+            return [], 1.0
+        search, candidates = None, []
+        if self.holdout:
+            search = AbsentSearch.plan(self.shape, self.holdout, _count(tallies), held)
+            starts = range(0, search.draws, TASK_ENTRIES)
+            candidates = self._with_labels(draw_candidates, starts, search=search)
+        split = self._with_labels(
+            split_held_out,
+            [tally.pile for tally in tallies if tally.held_out] + candidates,
+            parts=math.ceil((held + sum(map(len, candidates))) / TASK_ENTRIES),
+        )
+        parts = self._run(write_part, buckets_of(split), shape=self.shape, out=self.out)
+        if unknown := sum(part.unknown for part in parts):
+            self.notes.append(f"{unknown:,} test cell(s) have a label that the source lacks.")
+        return parts, search.weight(sum(len(part.absent) for part in parts)) if search else 1.0
+
+    def _store(self, tallies: list[Tally], block_work: int | None) -> DatasetManifest:
+        parts, absent_weight = self._hold_out(tallies)
+        stored = [tally.pile for tally in tallies] + [part.absent for part in parts]
+        stored = [pile for pile in stored if len(pile)]
+        modes = range(len(self.shape))
+        plans = self._run(
+            plan_mode, modes, stored=stored, shape=self.shape, out=self.out, block_work=block_work
+        )
+        scattered = self._with_labels(scatter_pile, stored, plans=plans)
+        jobs = [
+            BlockJob(mode, plans[mode].spans[bucket.number], bucket)
+            for mode in modes
+            for bucket in buckets_of([own.by_mode[mode] for own in scattered])
+        ]
+        written = self._run(write_block, jobs, out=self.out)
+        infos = iter(info for info, _ in written)
+        blocks = [[next(infos) for _ in plan.spans] for plan in plans]
+        moments = [own for _, own in written if own]
+        if not moments:
+            raise InputError(
+                f"No entry of {self.layout.pieces[0].reader.name} is left to train on: each is "
+                "held out or has no value. Check --value, or hold out less."
+            )
+        if missing := sum(own.missing for own in scattered):
+            self.notes.append(f"{missing:,} cell(s) have an empty or NaN value: they are missing.")
+            self.skipped["empty_values"] = missing
+        weighted = self.layout.weight_name is not None
+        for group in ("modes", "blocks"):
+            for path in (group, *(f"{group}/{mode}" for mode in modes)):
+                write_group(self.out, path)
+        write_group(self.out, "heldout")
+        write_group(self.out, "")
+        return DatasetManifest(
+            **header("data set"),
+            modes=[mode.info for mode in self.modes],
+            degree_checksums=[plan.degree_checksum for plan in plans],
+            value_name=self.layout.value_name,
+            fingerprint=self._fingerprint(sum(own.entry_sum for own in scattered)),
+            training_entries=sum(block.entries for block in blocks[0]),
+            heldout_entries=sum(part.entries for part in parts),
+            masked_cells=sum(block.masked for block in blocks[0]),
+            absent_weight=absent_weight,
+            values=summarize(moments),
+            blocks=blocks,
+            heldout_checksums=[part.checksums for part in parts],
+            notes=self.notes,
+            replicates=self.replicates,
+            replicate_checksums=self.replicate_checksums,
+            transform=self.layout.rules.transform,
+            weight_name=self.layout.weight_name,
+            weight_sum=math.fsum(own.weight_sum for own in moments) if weighted else None,
+            log_weight_sum=math.fsum(own.log_weight_sum for own in moments) if weighted else None,
+            reading=self.layout.reading.model_copy(update={"skipped": dict(+self.skipped)}),
+        )
+
+    def _fingerprint(self, entry_sum: int) -> str:
+        sums = [entry_sum % 2**64, *(mode.label_sum for mode in self.modes), *self.shape]
+        sums += self.replicate_sums
+        return hashlib.sha256(" ".join(map(str, sums)).encode()).hexdigest()[:32]
+
+    def _places(self, placed: list[Tally], error: CellError) -> str:
+        """The first and the last line that hold the cell."""
+        piles = [tally.pile for tally in placed]
+        found = self._run(find_cell, piles, piles=self.placed, cell=error.cell)
+        rows = [(chunk, row) for chunk, own in zip(self.chunks, found, strict=True) for row in own]
+        return " and ".join(
+            self.pieces[chunk.piece].place(chunk.batch, row) for chunk, row in (rows[0], rows[-1])
+        )
+
+    def _run(self, function: Callable[..., T], items: Iterable[Any], **shared: Any) -> list[T]:
+        return run_each(self.client, function, items, **{"piles": self.piles, **shared})
+
+    def _with_labels(
+        self, function: Callable[..., T], items: Iterable[Any], **shared: Any
+    ) -> list[T]:
+        return self._run(function, items, vocabularies=self.vocabularies, **shared)
+
+
+def _totals(mode: int, vocabularies: list[Vocabulary | Failure]) -> ModeTotals:
+    return unwrap(vocabularies[mode]).totals
+
+
+def _count(tallies: list[Tally]) -> int:
+    return sum(len(tally.pile) for tally in tallies)
