@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from pmf_dask.errors import InputError
 from pmf_dask.ingestion.columns import describe, find_column, named_column
+from pmf_dask.ingestion.formats import open_reader
 from pmf_dask.ingestion.readers.base import Hints, Reader
 from pmf_dask.ingestion.scan import checked_labels
-from pmf_dask.ingestion.sources import Source, open_reader, source_parts
+from pmf_dask.ingestion.sources import Source, source_parts
 from pmf_dask.storage.labels import ModeInfo
 
 
@@ -28,7 +29,7 @@ def read_cells(
             "each, in that order."
         )
     asked = [*names, *map(str, columns or ())]
-    hints = Hints(asked, must_be_sure=False, may_be_one_column=len(modes) == 1)
+    hints = Hints(asked, must_be_sure=False, may_be_one_column=len(modes) == 1, layout="long")
     readers = [open_reader(part, hints) for part in source_parts(source)]
     picked = [(reader, _pick_columns(reader, names, columns)) for reader in readers]
     is_empty = True

@@ -77,7 +77,7 @@ def names_the_axes(reader: Reader, options: IngestOptions) -> bool:
     asked = options.modes or ()
     if reader.extents is None or not asked:
         return False
-    return reader.layout == "wide" or any(_position(reader, name) is None for name in asked)
+    return reader.layout == "wide" or any(position_of(reader, name) is None for name in asked)
 
 
 def match_columns(reader: Reader, first: Reader, chosen: Columns, is_test: bool) -> Columns:
@@ -103,7 +103,7 @@ def match_columns(reader: Reader, first: Reader, chosen: Columns, is_test: bool)
 
 
 def find_column(reader: Reader, name: str, flag: str) -> int:
-    if (at := _position(reader, name)) is not None:
+    if (at := position_of(reader, name)) is not None:
         return at
     raise InputError(
         f"{reader.name} has no column {name!r}: it has {describe(reader)}. Give {flag} a name, "
@@ -150,7 +150,7 @@ def _replicate_column(reader: Reader, name: str | None) -> int | None:
         ) from None
 
 
-def _position(reader: Reader, name: str) -> int | None:
+def position_of(reader: Reader, name: str) -> int | None:
     at = named_column(reader, name)
     is_position = at is None and name.isdecimal() and 1 <= int(name) <= reader.width
     return int(name) - 1 if is_position else at
@@ -161,7 +161,7 @@ def _of_array(
 ) -> tuple[list[int], int | None]:
     picked = [] if names_the_axes(reader, options) else options.modes or []
     modes = [find_column(reader, name, "--modes") for name in picked]
-    value = _position(reader, options.value) if options.value else None
+    value = position_of(reader, options.value) if options.value else None
     if value is None and options.value != NO_VALUE and reader.width - 1 not in modes:
         value = reader.width - 1
     modes = modes or [at for at in range(reader.width - 1) if at not in (*taken, value)]
@@ -181,7 +181,7 @@ def _of_table(
     if options.value and not are_events:
         value = find_column(reader, options.value, "--value")
     modes = [find_column(reader, name, "--modes") for name in options.modes or ()]
-    cut = [] if modes else [_position(reader, pair.rpartition("=")[0]) for pair in options.period]
+    cut = [] if modes else [position_of(reader, pair.rpartition("=")[0]) for pair in options.period]
     free = [at for at in data_columns(reader) if at not in (*modes, value, *taken, *cut)]
     if value is None and not are_events:
         value = _guess_value(reader, free, bool(modes))

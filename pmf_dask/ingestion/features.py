@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from pmf_dask.errors import InputError
 from pmf_dask.ingestion.columns import INDEX_NAME
+from pmf_dask.ingestion.formats import open_reader
 from pmf_dask.ingestion.readers.base import Batch, Hints, Reader
 from pmf_dask.ingestion.scan import require_labels
-from pmf_dask.ingestion.sources import Source, open_reader, source_parts
+from pmf_dask.ingestion.sources import Source, source_parts
 from pmf_dask.ingestion.values import MISSING_TEXT, Numbers, Place, plain
 from pmf_dask.storage.labels import is_text, label_text, natural_labels
 

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import obstore
 import pyarrow as pa
@@ -29,6 +29,7 @@ _CODECS = {
     rb"\xfd7zXZ": "xz",
 }
 _WILDCARD = re.compile(r"[*?[]")
+ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,19 @@ class File:
                     yield unpacked
             else:
                 yield io.BufferedReader(pa.CompressedInputStream(stream, codec))
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Files that together hold one array."""
+
+    kind: Literal["zarr", "10x"]
+    url: str
+    files: tuple[File, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
 
 
 class _Object(io.RawIOBase):
@@ -172,5 +186,5 @@ def _fixed_folder(pattern: str) -> str:
 
 
 def _is_hidden(name: str) -> bool:
-    """Such as the _SUCCESS and .crc files that Spark leaves beside its output."""
-    return name.startswith((".", "_"))
+    """Such as the _SUCCESS and .crc files that Spark leaves, and Excel's locks."""
+    return name.startswith((".", "_", "~$")) and name not in (*ZARR_MARKERS, ".zattrs")

@@ -13,10 +13,11 @@ from pmf_dask.ingestion.columns import (
     find_column,
     named_column,
 )
+from pmf_dask.ingestion.formats import open_reader
 from pmf_dask.ingestion.layout import EVENT_COUNT, hints_of
 from pmf_dask.ingestion.options import NO_VALUE, IngestOptions
 from pmf_dask.ingestion.readers.base import Reader
-from pmf_dask.ingestion.sources import Source, open_reader, source_parts
+from pmf_dask.ingestion.sources import Source, source_parts
 from pmf_dask.storage.labels import ModeInfo
 
 

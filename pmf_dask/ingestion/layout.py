@@ -5,10 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from pmf_dask.errors import InputError
 from pmf_dask.ingestion.columns import (
     VALUE_NAMES,
@@ -17,13 +13,14 @@ from pmf_dask.ingestion.columns import (
     column_name,
     match_columns,
 )
+from pmf_dask.ingestion.doubts import refuse_doubtful
+from pmf_dask.ingestion.formats import open_reader
 from pmf_dask.ingestion.names import Naming, name_modes
-from pmf_dask.ingestion.options import EACH_FILE, IngestOptions
-from pmf_dask.ingestion.readers.base import Batch, Extent, Hints, Reader
+from pmf_dask.ingestion.options import EACH_FILE, NO_VALUE, IngestOptions
+from pmf_dask.ingestion.readers.base import Extent, Hints, Reader
 from pmf_dask.ingestion.scan import Piece, Rules, encode_batch
-from pmf_dask.ingestion.sources import Source, open_reader, source_parts
+from pmf_dask.ingestion.sources import Source, source_parts
 from pmf_dask.storage.dataset import Reading
-from pmf_dask.storage.labels import label_text
 
 EVENT_COUNT = "count"  # the name of the value, where each line is one event
 _REPLICATE = "replicate"
@@ -61,7 +58,18 @@ class Layout:
 def hints_of(options: IngestOptions, names: Sequence[str] = ()) -> Hints:
     named = [*(options.modes or ()), options.value, options.weight, options.time_column]
     named += [options.replicate_column, *(pair.rpartition("=")[0] for pair in options.period)]
-    return Hints([*names, *(name for name in named if name)], options.header)
+    merges = options.duplicates in ("sum", "mean")
+    return Hints(
+        names=[*names, *(name for name in named if name and name != NO_VALUE)],
+        header=options.header,
+        layout=options.layout,
+        modes=options.modes or (),
+        array=options.value,
+        sheet=options.sheet,
+        separator=options.separator,
+        encoding=options.encoding,
+        repeated_labels=options.repeated_labels or ("merge" if merges else "error"),
+    )
 
 
 def understand(source: Source, test: Source | None, options: IngestOptions) -> Layout:
@@ -73,7 +81,8 @@ def understand(source: Source, test: Source | None, options: IngestOptions) -> L
     naming = name_modes(first, chosen, options)
 
     # After a file without a header, a first line that might be an entry is one.
-    hints = replace(hints, names=first.header or hints.names, must_be_sure=bool(first.header))
+    if first.extents is None:
+        hints = replace(hints, names=first.header or hints.names, must_be_sure=bool(first.header))
     tables = [(first, chosen, False)]
     for part, is_test in parts[1:]:
         reader = open_reader(part, hints)
@@ -89,7 +98,7 @@ def understand(source: Source, test: Source | None, options: IngestOptions) -> L
     for reader, columns, _ in (tables[0], tables[-1])[: len(tables)]:
         if sample := reader.sample(columns.used):
             if not options.modes:
-                _refuse_wide(reader, columns, sample)
+                refuse_doubtful(reader, columns, sample, options.layout == "long")
             encode_batch(sample, columns, rules)
 
     by_file = options.replicates == EACH_FILE
@@ -115,7 +124,7 @@ def understand(source: Source, test: Source | None, options: IngestOptions) -> L
             for number in range(reader.pieces())
         ],
         rules=rules,
-        reading=_reading(first, chosen, modes, len(training)),
+        reading=_reading([reader for reader, _ in training], chosen, modes),
         notes=[*first.notes, *_column_notes(first, chosen, options)],
         replicates=replicates,
     )
@@ -166,7 +175,8 @@ def _name(reader: Reader, at: int, default: str) -> str:
     return reader.header[at] if reader.header else default
 
 
-def _reading(reader: Reader, columns: Columns, modes: list[Mode], files: int) -> Reading:
+def _reading(readers: list[Reader], columns: Columns, modes: list[Mode]) -> Reading:
+    reader, files = readers[0], len(readers)
     roles: dict[str, int | None] = {mode.name: columns.modes[mode.number] for mode in modes}
     roles |= {"value": columns.value}
     found = {role: column_name(reader, at) for role, at in roles.items() if at is not None}
@@ -174,23 +184,9 @@ def _reading(reader: Reader, columns: Columns, modes: list[Mode], files: int) ->
         format=reader.format + (f" (the first of {files:,} sources)" if files > 1 else ""),
         layout=reader.layout,
         columns=found if columns.is_picked else {},
+        skipped={"title_lines": sum(own.skipped_at_top for own in readers)},
         min_entries={mode.name: mode.min_entries for mode in modes if mode.min_entries},
     )
-
-
-def _refuse_wide(reader: Reader, columns: Columns, sample: Batch) -> None:
-    """Fractions are seldom labels. In a column only guessed to be a mode, they are values."""
-    for at, labels in zip(columns.modes, sample.columns, strict=False):
-        text = label_text(labels[:1000]).cast(pa.string())
-        fractions = pc.match_substring_regex(text, r"^-?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?$")
-        numbers = pc.match_substring_regex(text, r"^([-+\d.,eE]*|NA|NaN|nan)$")
-        if pc.any(fractions).as_py() and pc.all(numbers).as_py():
-            row = int(np.argmax(fractions.fill_null(False)))
-            raise InputError(
-                f"{sample.place(row)}: {column_name(reader, at)} holds {text[row]}, which looks "
-                "like a value, not a label. If the table is wide, reshape it to one line per "
-                "entry. Otherwise name its columns with --modes and --value."
-            )
 
 
 def _extent(tables: list[tuple[Reader, Columns]], mode: int) -> Extent | None:

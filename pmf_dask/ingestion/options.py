@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 from typing import Any, Literal, Self
 
@@ -22,10 +23,16 @@ class IngestOptions(BaseModel):
     weight: str | None = Field(
         None, description="A column of positive weights: how precise each value is."
     )
+    layout: Literal["long", "wide"] | None = Field(
+        None, description="One line per entry, or a column for each item. Tables default to long."
+    )
     duplicates: str | None = Field(
         None,
         description="What a repeated cell means: error, sum, mean or latest:COLUMN. The default "
         "is error, except for events, which add up.",
+    )
+    repeated_labels: Literal["error", "number"] | None = Field(
+        None, description="What to do where two rows or columns of a matrix have one name."
     )
     replicates: str | None = Field(
         None,
@@ -55,6 +62,13 @@ class IngestOptions(BaseModel):
     header: bool | None = Field(
         None, description="Whether a text table starts with column names. Detected if not given."
     )
+    separator: str | None = Field(
+        None, description="Between a text table's fields: tab, space or any text. Usually detected."
+    )
+    encoding: str | None = Field(
+        None, description="Of text that is not UTF-8, UTF-16 or Latin-1, such as cp1251."
+    )
+    sheet: str | None = Field(None, description="Of a spreadsheet, by name or position from 1.")
     decimal: Literal["point", "comma"] | None = Field(
         None, description="The decimal mark of numbers written as text. Detected if not given."
     )
@@ -72,7 +86,7 @@ class IngestOptions(BaseModel):
             return [str(part) if isinstance(part, int) else part for part in given]
         return given
 
-    @field_validator("value", "weight", "replicates", "test", mode="before")
+    @field_validator("value", "weight", "sheet", "replicates", "test", mode="before")
     @classmethod
     def _as_text(cls, given: Any) -> Any:
         if isinstance(given, os.PathLike):
@@ -101,6 +115,27 @@ class IngestOptions(BaseModel):
             if "=" not in pair:
                 raise ValueError(f"{pair!r} has no new name. Write it as OLD=NEW")
         return given
+
+    @field_validator("decimal", mode="before")
+    @classmethod
+    def _mark_by_name(cls, given: Any) -> Any:
+        return {".": "point", ",": "comma"}.get(given, given) if isinstance(given, str) else given
+
+    @field_validator("separator")
+    @classmethod
+    def _usable_separator(cls, given: str | None) -> str | None:
+        if given is not None and (not given or set(given) & set('"\r\n')):
+            raise ValueError(f"{given!r} cannot separate fields. Give tab, space, or such as ';'")
+        return given and _SEPARATORS.get(given, given)
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, given: str | None) -> str | None:
+        try:
+            "a".encode(given or "utf-8")
+        except LookupError:
+            raise ValueError(f"{given!r} is no encoding. Give one such as latin-1") from None
+        return given and codecs.lookup(given).name.removesuffix("-sig")
 
     @field_validator("period")
     @classmethod
@@ -137,6 +172,7 @@ class IngestOptions(BaseModel):
         return None if self.replicates == EACH_FILE else self.replicates
 
 
+_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 EACH_FILE = "files"
 NO_VALUE = "none"
 PERIODS = ("day", "week", "month", "year")

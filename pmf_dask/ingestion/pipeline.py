@@ -8,10 +8,11 @@ from typing import Any
 from distributed import Client
 
 from pmf_dask.errors import InputError
+from pmf_dask.ingestion.identity import source_identity
 from pmf_dask.ingestion.later import later_options as later_options
 from pmf_dask.ingestion.layout import understand
 from pmf_dask.ingestion.options import BOTH_HOLDOUTS, IngestOptions
-from pmf_dask.ingestion.sources import Source, source_identity
+from pmf_dask.ingestion.sources import Source
 from pmf_dask.ingestion.stages import Attempt
 from pmf_dask.storage.checkpoints import WORK
 from pmf_dask.storage.claims import Claim, discard

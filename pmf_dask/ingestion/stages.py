@@ -12,6 +12,7 @@ import math
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +33,7 @@ from pmf_dask.ingestion.layout import Layout
 from pmf_dask.ingestion.limits import MAX_ROWS, TASK_ENTRIES
 from pmf_dask.ingestion.moments import summarize
 from pmf_dask.ingestion.rare import distinct_cells, find_rare, without_rare
+from pmf_dask.ingestion.readers.lines import OpenQuoteError
 from pmf_dask.ingestion.replicates import number_by_content, sum_bucket, write_replicates
 from pmf_dask.ingestion.scan import Chunk, scan_notes, scan_piece
 from pmf_dask.ingestion.scratch import Bucket, Piles, buckets_of, entry_type
@@ -54,11 +56,15 @@ class Attempt:
         self.client, self.out, self.layout, self.holdout = client, out, layout, holdout
         self.work = out / f"{WORK}/{uuid.uuid4().hex}"  # apart from a killed attempt's last tasks
         self.notes = list(layout.notes)
-        self.skipped: Counter[str] = Counter()
+        self.skipped: Counter[str] = Counter(layout.reading.skipped)
         self.pieces = layout.pieces
         self.has_test = self.pieces[-1].is_test
         self.drops_rows = any(mode.min_entries for mode in layout.modes)
-        self.chunks = self._scan()
+        try:
+            self.chunks = self._scan()
+        except OpenQuoteError:  # a file was cut inside a quoted field, so each is read in one go
+            self.pieces = [replace(own, number=None) for own in self.pieces if own.number == 0]
+            self.chunks = self._scan()
         order, shared = len(layout.modes), {"chunks": self.chunks, "work": self.work}
         # Labels that are not final, and the names of replicates, are written to scratch.
         home = self.work if self.drops_rows else out

@@ -1,7 +1,6 @@
 import gzip
 import os
 
-import numpy as np
 import pandas as pd
 import pytest
 from pydantic import ValidationError
@@ -30,7 +29,8 @@ REFUSED = {
     "no label": (GOOD + ",1,2\n", {}, "line 5: the user label is missing"),
     "short line": (GOOD + "3,1\n", {}, "line 5: expected 3 fields and found 2"),
     "open quote": ('a,b,value,c\n1,1,1,"x\n2,2,2,y\n', {}, "line 2: a quoted field"),
-    "latin-1": ((GOOD + "3,é,1\n").encode("latin-1"), {}, "line 5: the text is not UTF-8"),
+    "cyrillic": ((GOOD + "3,книга,1\n").encode("cp1251"), {}, "line 5: .*UTF-8.*--encoding"),
+    "two encodings": ((GOOD + "3,é,1\n").encode() + b"4,\xe9,1\n", {}, "line 6: .*not UTF-8"),
     "cut gzip": (gzip.compress(LONG.encode())[:-99], {}, "Check that it is whole"),
     "cut parquet": (b"PAR1\x15\x04", {}, "valid Parquet"),
     "endless line": ("x" * 2**21, {}, "without a line feed"),
@@ -72,11 +72,11 @@ def test_other_sources_are_refused_clearly(load, write, tmp_path):
         (frame, "the DataFrame, row 1"),
         (write(frame.to_parquet(), "a.parquet"), "a.parquet, row 2: the b label"),
         (tmp_path / "nothing.csv", "no file to read"),
-        (write("PK", "book.xlsx"), "spreadsheet"),
+        (write("PK", "book.xlsx"), "valid Excel"),
         (write("sptensor\n3\n", "a.tns"), "Tensor Toolbox"),
         (write(BANNER, "10x/matrix.mtx").parent, "10x folder"),
         ([write(GOOD), write("a,b,value\n1,1,1\n", "b.csv")], "same columns"),
-        (np.ones((2, 2)), "Cannot read this ndarray"),
+        ({1, 2}, "Cannot read this set"),
     ]:
         with pytest.raises(InputError, match=message):
             load(source)

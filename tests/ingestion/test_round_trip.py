@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pmf_dask.ingestion import stages, vocabulary
 from pmf_dask.ingestion.entries import sort_by_cell
 from pmf_dask.ingestion.partition import MAX_BLOCK_WORK, cut_rows
-from pmf_dask.ingestion.readers import frame, lines
+from pmf_dask.ingestion.readers import base, lines
 from pmf_dask.ingestion.scratch import entry_type
 from pmf_dask.storage.dataset import ROW_WORK, Role
 from tests.ingestion.stored import as_entries, content, entries, labels_of
@@ -159,7 +159,7 @@ def test_sums_do_not_depend_on_the_order(load, monkeypatch):
     source["value"] = random.normal(size=400) * 10.0 ** random.integers(-8, 8, 400)
     expected = load(source, duplicates="sum")
     assert entries(expected) == pytest.approx(dict(source.groupby(["a", "b"])["value"].sum()))
-    monkeypatch.setattr(frame, "TASK_ENTRIES", 150)
+    monkeypatch.setattr(base, "TASK_ENTRIES", 150)
     monkeypatch.setattr(stages, "TASK_ENTRIES", 150)
     assert load(source[::-1], duplicates="sum").manifest == expected.manifest
 

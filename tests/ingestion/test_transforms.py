@@ -91,10 +91,10 @@ def test_rare_rows_are_dropped_until_none_is_left(load, ratings):
     kept = ratings
     for _ in range(len(ratings)):
         users, items = (kept[mode].map(kept[mode].value_counts()) for mode in ("user", "item"))
-        if not (rare := (users < 5) | (items < 7)).any():
+        if not (rare := (users < 4) | (items < 6)).any():
             break
         kept = kept[~rare]
-    data = load(ratings, min_entries=["5", "item=7"], holdout=0.2)
+    data = load(ratings, min_entries=["4", "item=6"], holdout=0.2)
     assert entries(data) | entries(data, Role.HELD_OUT) == as_entries(kept)
     assert data.manifest.fingerprint == load(kept, holdout=0.2).manifest.fingerprint
     assert data.manifest.reading.skipped["entries_of_dropped_rows"] == len(ratings) - len(kept) > 0

@@ -2,21 +2,39 @@
 
 from __future__ import annotations
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import ModuleType
 
 import pyarrow as pa
+
+from pmf_dask.errors import InputError
+from pmf_dask.ingestion.limits import TASK_ENTRIES
+from pmf_dask.storage.labels import natural_labels
 
 
 @dataclass(frozen=True)
 class Hints:
-    """What the caller knows, for a format that does not say whether it has a header."""
+    """What the caller knows, for a format that does not say."""
 
     names: Sequence[str] = ()  # a line that holds one of these is the header
     header: bool | None = None
     must_be_sure: bool = True  # refuse a doubtful first line, instead of reading it as data
     may_be_one_column: bool = False  # a list of labels, in which spaces separate nothing
+    layout: str | None = None
+    modes: Sequence[str] = ()  # of a wide table: its columns of labels, then a name for the rest
+    array: str | None = None  # in a file that has several
+    sheet: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    repeated_labels: str = "error"  # or number, or merge
+
+    @property
+    def is_wide(self) -> bool:
+        return self.layout == "wide"
 
 
 @dataclass(frozen=True)
@@ -43,7 +61,7 @@ class Reader(ABC):
     """Opening one reads only the start of its source. Unless `in_memory`, it travels to workers."""
 
     name: str
-    format = ""  # as the summary describes it
+    format: str  # as the summary describes it
     layout = "long"
     width: int
     header: list[str] | None = None
@@ -51,6 +69,10 @@ class Reader(ABC):
     in_memory = False
     # Set by formats whose columns are the modes, then a value. A mode with names has None.
     extents: Sequence[Extent | None] | None = None
+    index: Sequence[int] = ()  # the columns that were the index of a DataFrame
+    columns_name: object = None  # what a DataFrame calls its columns as a whole
+    hides_row_names = False  # it has an index of text, which only a wide table reads
+    skipped_at_top = 0  # title and comment lines
     notes: Sequence[str] = ()
 
     def pieces(self) -> int:
@@ -62,7 +84,7 @@ class Reader(ABC):
         """These columns of a piece, in source order, and in the same batches every time."""
 
     def stream(self, columns: Sequence[int]) -> Iterator[Batch]:
-        """All pieces in turn."""
+        """All of the source, from its start."""
         for piece in range(self.pieces()):
             yield from self.read(piece, columns)
 
@@ -70,6 +92,50 @@ class Reader(ABC):
         """The first rows, if there are any, for checks that cost little."""
         return next(self.read(0, columns), None)
 
+    def column_labels(self, columns: Sequence[int]) -> pa.Array:
+        """The names of these columns, as the labels of a wide table."""
+        if self.header is None:
+            return pa.array(range(len(columns)))
+        return natural_labels(pa.array([self.header[at] for at in columns], pa.string()))
+
 
 def default_name(mode: int) -> str:
     return ("row", "col")[mode] if mode < 2 else f"mode{mode + 1}"
+
+
+def batch_rows(columns: Sequence[int]) -> int:
+    """Fewer for a wide table, so that a batch stays within a task's memory."""
+    return max(1, min(TASK_ENTRIES, 4 * TASK_ENTRIES // len(columns)))
+
+
+def pick_array(name: str, arrays: Sequence[str], asked: str | None) -> str:
+    """The array that --value names, or the only one."""
+    if not arrays:
+        raise InputError(f"{name} holds no matrix or tensor. Give a file that has one.")
+    if asked in arrays or (asked is None and len(arrays) == 1):
+        return asked or arrays[0]
+    raise InputError(
+        f"{name} holds the array(s) {', '.join(map(repr, arrays[:20]))}. Name one with --value."
+    )
+
+
+def import_extra(module: str, extra: str, name: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"Reading {name} needs {module}. Install it with: pip install 'pmf-dask[{extra}]'"
+        ) from error
+
+
+@contextmanager
+def must_be_valid(name: str, kind: str) -> Iterator[None]:
+    """Libraries fail on a damaged file in any way they like. The user gets one message."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{name} is not whole, valid {kind} ({str(error)[:200]}). Write or copy it again."
+        ) from error

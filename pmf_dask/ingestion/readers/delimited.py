@@ -1,134 +1,98 @@
-"""Long tables as text: CSV, TSV and their kin."""
+"""Tables as text: CSV, TSV and their kin."""
 
 from __future__ import annotations
 
-import csv
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import pyarrow.compute as pc
 
 from pmf_dask.errors import InputError
-from pmf_dask.ingestion.columns import VALUE_NAMES
-from pmf_dask.ingestion.files import File
 from pmf_dask.ingestion.readers.base import Batch, Hints, Reader
-from pmf_dask.ingestion.readers.lines import (
-    SPACES,
-    Lines,
-    delimiter,
-    head_lines,
-    is_splittable,
-    tidy,
-)
-from pmf_dask.ingestion.values import MISSING_TEXT
+from pmf_dask.ingestion.readers.dialect import find_dialect
+from pmf_dask.ingestion.readers.headers import filled_columns, find_top
+from pmf_dask.ingestion.readers.lines import Blocks, Lines
+from pmf_dask.ingestion.readers.text import Text, is_row
 
-# On a tie the first wins, since a comma is likelier than the others to be inside a field.
-_SEPARATORS = ("\t", "::", ";", ",", "|")
-_NUMBER_OR_DATE = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?|\d{4}-\d\d-\d\d.*")
-_LINES_TO_JUDGE_BY = 200
+_LIST_OF_PAIRS = re.compile(rb"\s*\S+([ \t]+\d+:[-+.\de]+)+\s*")
 
 
 class DelimitedReader(Reader):
     typed = False
 
-    def __init__(self, file: File, hints: Hints) -> None:
-        self.name = file.url
-        head = head_lines(file)
-        separator, self.width = _find_separator(head[:_LINES_TO_JUDGE_BY], hints)
-        rows = [_fields(line, separator) for line in head]
-        filled = [number for number, row in enumerate(rows) if any(row)]
-        if not filled:
-            raise InputError(f"{file.url} is empty. Give a file with one line per entry.")
-        first = next((n for n in filled if not _is_comment(rows[n], self.width)), filled[0])
-        top = next((n for n in filled if n >= first and not _is_title(rows[n], self.width)), first)
-        body = [row for row in rows[top + 1 :] if len(row) == self.width and any(row)]
-        if self._is_header(rows[top], body, hints, top + 1):
-            self.header, self.width = rows[top], len(rows[top])
-            first, skipped = top + 1, filled.index(top)
-        else:  # what looked like a title is then a broken row, and is reported as one
-            skipped = filled.index(first)
-        if skipped:
-            self.notes = [f"Skipped {skipped} title or comment line(s) at the top of {file.url}."]
-        start = sum(map(len, head[:first]))
-        splittable = is_splittable(file, head[first:])
-        self._lines = Lines(file, start, separator, self.width, splittable=splittable)
+    def __init__(self, text: Text, hints: Hints) -> None:
+        self.name = text.file.url
+        head = text.head()
+        self._refuse_pairs(head)
+        dialect, width = find_dialect(head, hints)
+        numbered = dialect.rows(head)
+        above, rows = [n for n, _ in numbered] + [len(head)], [row for _, row in numbered]
+        if not any(map(any, rows)):
+            problem = "has a first field that is too long" if any(map(is_row, head)) else "is empty"
+            raise InputError(f"{self.name} {problem}. Give a file with one line per entry.")
+        # With commas, one field too many in every line is likelier to be a decimal comma.
+        is_like_r = dialect.separator != "," or next(filter(is_row, head), b"")[:1] == b'"'
+        top = find_top(rows, width, hints, lambda n: text.place(0, above[n] + 1), is_like_r)
+        self._filled = filled_columns(rows, top)
+        self._margin = [at for at in range(top.width) if at not in self._filled]
+        self.width, self.skipped_at_top = len(self._filled), top.titles
+        self.header = top.header and [top.header[at] for at in self._filled]
+        start = b"".join(head[: above[top.first]])
+        self.notes = text.as_utf8(start, 0)[1]
+        if top.lacks_corner:
+            self.notes += ["The header is one name short, so the first column holds row names."]
+        details = [f"text separated by {dialect}", text.description]
+        self.format = ", ".join(filter(None, [*details, "header" if top.header else "no header"]))
+        self._lines = Lines(Blocks(text, len(start)), dialect, top.width)
+        self._has_long_fields = above[-2] >= len(rows)  # then a piece might start inside one
 
     def pieces(self) -> int:
-        return self._lines.pieces()
+        return 1 if self._has_long_fields else self._lines.blocks.pieces()
 
     def read(self, piece: int, columns: Sequence[int]) -> Iterator[Batch]:
-        return self._lines.read(piece, columns)
+        if self._has_long_fields:
+            return self.stream(columns)
+        return (self._checked(own, columns) for own in self._lines.read(piece, self._at(columns)))
+
+    def stream(self, columns: Sequence[int]) -> Iterator[Batch]:
+        return (self._checked(own, columns) for own in self._lines.stream(self._at(columns)))
 
     def sample(self, columns: Sequence[int]) -> Batch | None:
-        return self._lines.sample(columns)
+        batch = self._lines.sample(self._at(columns))
+        return batch and self._checked(batch, columns)
 
-    def _is_header(self, top: list[str], body: list[list[str]], hints: Hints, line: int) -> bool:
-        if hints.header is not None:
-            return hints.header
-        names = {name.casefold() for name in hints.names if not name.isdigit()}
-        if any(field.casefold() in names for field in top):
-            return True
-        verdict = _looks_like_header(top, body)
-        if verdict is None and hints.must_be_sure:
+    def _at(self, columns: Sequence[int]) -> list[int]:
+        return [*(self._filled[at] for at in columns), *self._margin]
+
+    def _checked(self, batch: Batch, columns: Sequence[int]) -> Batch:
+        for margin in batch.columns[len(columns) :]:
+            if (row := pc.index(pc.not_equal(margin, ""), True).as_py()) >= 0:
+                raise InputError(
+                    f"{batch.place(row)}: {margin[row].as_py()[:60]!r} stands in a column that "
+                    "starts out empty and has no name. Remove it, or name the column in a header."
+                )
+        notes = [*batch.notes, *self._repeated_header(batch, columns)]
+        return replace(batch, columns=batch.columns[: len(columns)], notes=notes)
+
+    def _repeated_header(self, batch: Batch, columns: Sequence[int]) -> list[str]:
+        """Files that were joined have several. Without a value column, nothing else objects."""
+        rows = None
+        for at, column in zip(columns, batch.columns, strict=False):
+            if self.header is None or not pc.any(same := pc.equal(column, self.header[at])).as_py():
+                return []
+            rows = same if rows is None else pc.and_(rows, same)
+        row = pc.index(rows, True).as_py()
+        return [f"{batch.place(row)} is like the header, but was read as an entry."] * (row >= 0)
+
+    def _refuse_pairs(self, head: list[bytes]) -> None:
+        rows = [line for line in head[:20] if is_row(line) and line.strip() != b"0"]
+        if (
+            rows
+            and all(map(_LIST_OF_PAIRS.fullmatch, rows))
+            and max(r.count(b":") for r in rows) > 1
+        ):
             raise InputError(
-                f"{self.name}, line {line}: cannot tell whether '{', '.join(top[:6])[:200]}' is a "
-                "header or an entry. Say which with --header or --no-header."
+                f"{self.name} has lines of INDEX:VALUE pairs, as in LDA-C or LIBSVM, which cannot "
+                "be read. Save it with one line per entry, or as Matrix Market."
             )
-        return bool(verdict)
-
-
-def _looks_like_header(top: list[str], body: list[list[str]]) -> bool | None:
-    """None if the signs disagree, or if there are none."""
-    given = [field for field in top if field]
-    if given == [str(n) for n in range(len(given))]:  # as pandas names unnamed columns
-        return None
-    has_number = any(_NUMBER_OR_DATE.fullmatch(field) for field in top)
-    if not body:
-        return False if has_number else any(f.casefold() in VALUE_NAMES for f in top) or None
-    columns = list(zip(top, zip(*body, strict=True), strict=False))
-    words_above_numbers = {
-        field.casefold()
-        for field, column in columns
-        if _is_numeric(column) and not (field in MISSING_TEXT or _NUMBER_OR_DATE.fullmatch(field))
-    }
-    if words_above_numbers & VALUE_NAMES:
-        return True
-    like_an_entry = has_number or any(field in column for field, column in columns if field)
-    return None if like_an_entry == bool(words_above_numbers) else not like_an_entry
-
-
-def _find_separator(lines: list[bytes], hints: Hints) -> tuple[str, int]:
-    """The separator that gives the most lines one width, and that width."""
-    lines = [line for line in lines if line.strip()]
-    lines = [line for line in lines if not line.startswith(b"#")] or lines
-
-    def agreement(separator: str) -> tuple[int, int]:
-        widths = Counter(len(_fields(line, separator)) for line in lines)
-        return max(((n, width) for width, n in widths.items() if width > 1), default=(0, 1))
-
-    best = max(_SEPARATORS, key=lambda separator: agreement(separator)[0])
-    if hints.may_be_one_column:
-        return (best, agreement(best)[1]) if agreement(best)[0] == len(lines) else ("\x1e", 1)
-    if 2 * agreement(best)[0] < agreement(SPACES)[0]:
-        best = SPACES
-    return best, agreement(best)[1]
-
-
-def _fields(line: bytes, separator: str) -> list[str]:
-    text = tidy(line, separator).decode(errors="replace")[: csv.field_size_limit()]
-    return [field.strip() for field in next(csv.reader([text], delimiter=delimiter(separator)), [])]
-
-
-def _is_comment(row: list[str], width: int) -> bool:
-    """A label may start with # too, but then its line looks like the others."""
-    is_entry = len(row) == width and not row[0].startswith("# ")
-    return row[0].startswith("#") and not is_entry
-
-
-def _is_title(row: list[str], width: int) -> bool:
-    return width > 1 and sum(map(bool, row)) == 1
-
-
-def _is_numeric(column: Sequence[str]) -> bool:
-    """Mostly, so that one bad value does not hide the header."""
-    given = [field for field in column if field not in MISSING_TEXT]
-    return 2 * sum(bool(_NUMBER_OR_DATE.fullmatch(field)) for field in given) >= len(given) > 0

@@ -1,47 +1,107 @@
-"""A pandas DataFrame that holds a long table."""
+"""A table in memory: a DataFrame of pandas or Dask, or an Arrow table."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from pmf_dask.ingestion.limits import TASK_ENTRIES
-from pmf_dask.ingestion.readers.base import Batch, Reader
+from pmf_dask.errors import InputError
+from pmf_dask.ingestion.readers.base import Batch, Hints, Reader, batch_rows
 from pmf_dask.storage.labels import one_array
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_SAMPLE_ROWS = 1000
+
 
 class FrameReader(Reader):
-    name = "the DataFrame"
+    """A named index, such as groupby leaves, holds labels. In a wide table any index may."""
+
+    format = "DataFrame"
     in_memory = True
 
-    def __init__(self, frame: pd.DataFrame) -> None:
-        # A named index, such as groupby leaves, holds labels.
-        levels = [n for n in frame.index.names if n is not None and n not in frame.columns]
-        self._frame = frame.reset_index(levels) if levels else frame
-        self.width = self._frame.shape[1]
-        if list(self._frame.columns) != list(range(self.width)):
-            self.header = [str(name) for name in self._frame.columns]
+    def __init__(self, frame: Any, hints: Hints, name: str = "the DataFrame") -> None:
+        self.name, self._frame = name, frame
+        first = next(self._partitions())
+        index, self._columns = first.index, first.columns
+        if self._columns.nlevels > 1:
+            raise InputError(f"{name} has columns of several levels. Stack all but one of them.")
+        named = [n for n, own in enumerate(index.names) if own not in (None, *self._columns)]
+        self.hides_row_names = not named and index.dtype.kind not in "iu"
+        counts_rows = index.equals(first.reset_index(drop=True).index)
+        is_labelled = hints.is_wide and (named or not counts_rows)
+        self._levels = list(range(index.nlevels)) if is_labelled else named
+        self.index = range(len(self._levels))
+        self.width = len(self._levels) + len(self._columns)
+        self.columns_name = self._columns.name
+        if self._levels or list(self._columns) != list(range(self.width)):
+            levels = (index.names[n] for n in self._levels)
+            self.header = ["" if own is None else str(own) for own in (*levels, *self._columns)]
 
     def read(self, piece: int, columns: Sequence[int]) -> Iterator[Batch]:
-        for first in range(0, len(self._frame), TASK_ENTRIES):
-            rows = self._frame.iloc[first : first + TASK_ENTRIES]
-            yield Batch([_to_arrow(rows.iloc[:, at]) for at in columns], partial(_place, first))
+        return self._batches(columns, batch_rows(columns))
+
+    def sample(self, columns: Sequence[int]) -> Batch | None:
+        return next(self._batches(columns, _SAMPLE_ROWS), None)
+
+    def column_labels(self, columns: Sequence[int]) -> pa.Array:
+        names = self._columns[[at - len(self._levels) for at in columns]]
+        return series_to_arrow(names.infer_objects().to_series())
+
+    def _partitions(self) -> Iterator[pd.DataFrame]:
+        if hasattr(self._frame, "npartitions"):
+            return (part.compute() for part in self._frame.to_delayed())
+        return iter([self._frame])
+
+    def _batches(self, columns: Sequence[int], size: int) -> Iterator[Batch]:
+        seen = 0
+        for frame in self._partitions():
+            for first in range(0, len(frame), size):
+                rows = frame.iloc[first : first + size]
+                arrays = [series_to_arrow(self._column(rows, at)) for at in columns]
+                yield Batch(arrays, partial(_place, self.name, seen))
+                seen += len(rows)
+
+    def _column(self, rows: pd.DataFrame, at: int) -> pd.Series:
+        if at < len(self._levels):
+            return rows.index.get_level_values(self._levels[at]).to_series()
+        return rows.iloc[:, at - len(self._levels)]
 
 
-def _to_arrow(column: pd.Series) -> pa.Array:
+class ArrowReader(Reader):
+    name, format = "the table", "Arrow table"
+    in_memory = True
+
+    def __init__(self, table: pa.Table) -> None:
+        self._table, self.header, self.width = table, table.column_names, table.num_columns
+
+    def read(self, piece: int, columns: Sequence[int]) -> Iterator[Batch]:
+        size = batch_rows(columns)
+        for first in range(0, len(self._table), size):
+            arrays = [one_array(self._table.column(at).slice(first, size)) for at in columns]
+            yield Batch(arrays, partial(_place, self.name, first))
+
+
+def series_to_arrow(column: pd.Series) -> pa.Array:
     if column.dtype.name.startswith("period"):
         column = column.dt.start_time
-    try:
-        return one_array(pa.array(column, from_pandas=True))
-    except (pa.ArrowException, OverflowError, TypeError):  # mixed types still have their text
-        return pa.array(column.map(str).tolist(), pa.string(), mask=column.isna().to_numpy())
+    if column.dtype.name.startswith("Sparse"):
+        column = column.sparse.to_dense()
+    if column.dtype.kind == "c":
+        raise InputError(f"The column {column.name!r} is complex. Give its real part or magnitude.")
+    # Arrow would round the large integers among floats, and read True as 1.
+    if column.dtype != object or len(set(map(type, column.dropna()))) <= 1:
+        try:
+            return one_array(pa.array(column, from_pandas=True))
+        except (pa.ArrowException, OverflowError, TypeError):
+            pass
+    text = [str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in column]
+    return pa.array(text, pa.string(), mask=column.isna().to_numpy())
 
 
-def _place(first: int, row: int) -> str:
-    return f"the DataFrame, row {first + row} (counting from 0)"
+def _place(name: str, first: int, row: int) -> str:
+    return f"{name}, row {first + row} (counting from 0)"

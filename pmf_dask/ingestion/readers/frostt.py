@@ -3,35 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
 from pmf_dask.errors import InputError
-from pmf_dask.ingestion.files import File
-from pmf_dask.ingestion.limits import MAX_ROWS
+from pmf_dask.ingestion.limits import MAX_ORDER, MAX_ROWS
 from pmf_dask.ingestion.readers.base import Batch, Extent, Reader
-from pmf_dask.ingestion.readers.lines import SPACES, Lines, head_lines, is_splittable
+from pmf_dask.ingestion.readers.dialect import SPACES, Dialect
+from pmf_dask.ingestion.readers.lines import Blocks, Lines
+from pmf_dask.ingestion.readers.text import Text
 from pmf_dask.ingestion.values import read_indices
 
 
 class FrosttReader(Reader):
-    def __init__(self, file: File) -> None:
-        self.name = file.url
-        head = head_lines(file)
+    format = "FROSTT"
+    layout = "sparse"
+
+    def __init__(self, text: Text) -> None:
+        self.name = text.file.url
+        head = text.head()
         at = next((n for n, line in enumerate(head) if line.strip()[:1] not in b"#"), None)
         if at is None:
-            raise InputError(f"{file.url} is empty. Give a file with one line per entry.")
+            raise InputError(f"{self.name} is empty. Give a file with one line per entry.")
         self.width = len(head[at].split())
         if self.width < 3:
             raise InputError(
-                f"{file.url}, line {at + 1}: expected two or more indices and a value. Only "
+                f"{self.name}, line {at + 1}: expected two or more indices and a value. Only "
                 "FROSTT's .tns is read, not Tensor Toolbox's: keep just the lines of entries."
             )
+        if self.width > MAX_ORDER + 1:
+            raise InputError(
+                f"{self.name}, line {at + 1}: the tensor has {self.width - 1:,} modes, and the "
+                f"limit is {MAX_ORDER}. Merge some of them."
+            )
         self.extents = [Extent(1)] * (self.width - 1)
-        self._lines = Lines(file, 0, SPACES, self.width, "#", is_splittable(file, head))
+        self._lines = Lines(Blocks(text, 0), Dialect(SPACES), self.width, "#")
 
     def pieces(self) -> int:
-        return self._lines.pieces()
+        return self._lines.blocks.pieces()
 
     def read(self, piece: int, columns: Sequence[int]) -> Iterator[Batch]:
         return (self._entries(text, columns) for text in self._lines.read(piece, columns))
@@ -45,4 +55,4 @@ class FrosttReader(Reader):
             pa.array(read_indices(array, text.place, 0, MAX_ROWS)) if at < self.width - 1 else array
             for at, array in zip(columns, text.columns, strict=True)
         ]
-        return Batch(arrays, text.place)
+        return replace(text, columns=arrays)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,33 +11,44 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pmf_dask.errors import InputError
-from pmf_dask.ingestion.files import File
-from pmf_dask.ingestion.limits import MAX_EMPTY_ROWS
 from pmf_dask.ingestion.readers.base import Batch, Extent, Reader
-from pmf_dask.ingestion.readers.lines import SPACES, Lines, head_lines
+from pmf_dask.ingestion.readers.dense import require_possible_size
+from pmf_dask.ingestion.readers.dialect import SPACES, Dialect
+from pmf_dask.ingestion.readers.lines import Blocks, Lines
+from pmf_dask.ingestion.readers.sparse import require_likely_shape
+from pmf_dask.ingestion.readers.text import Text, is_row
 from pmf_dask.ingestion.values import Numbers, read_indices
 
 BANNER = b"%%matrixmarket"
-_MIRROR_SIGNS = {"general": 0, "symmetric": 1, "skew-symmetric": -1}
+_MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 
 
 class MatrixMarketReader(Reader):
     width = 3
 
-    def __init__(self, file: File) -> None:
-        self.name = file.url
-        head = head_lines(file)
-        self._is_dense, self._is_pattern, self._mirror = self._read_banner(head[0])
-        at = next((n for n, line in enumerate(head) if line.strip()[:1] not in b"%"), 0)
-        self._shape, self._promised = self._read_sizes(head[at], at + 1)
-        self.extents = [Extent(1, size) for size in self._shape]
+    def __init__(self, text: Text) -> None:
+        self.name = text.file.url
+        head = text.head()
+        banner = next(line for line in head if line.strip())
+        self._is_dense, self._is_pattern, self._mirror = self._read_banner(banner)
+        self.format = f"Matrix Market, {' '.join(banner.decode().lower().split()[2:])}"
+        self.layout = "dense" if self._is_dense else "sparse"
+        at = next((n for n, line in enumerate(head) if is_row(line)), len(head) - 1)
+        self.shape, self._promised = self._read_sizes(head[at], at + 1)
+        self.extents = [Extent(1, size) for size in self.shape]
         fields = 1 if self._is_dense else 2 if self._is_pattern else 3
-        self._lines = Lines(file, sum(map(len, head[: at + 1])), SPACES, fields, "%")
+        blocks = Blocks(text, sum(map(len, head[: at + 1])))
+        self._lines = Lines(blocks, Dialect(SPACES), fields, "%")
+        if text.is_seekable and 2 * fields * self._promised > text.file.size + 2**20:
+            raise InputError(
+                f"{self.name}, line {at + 1}: the header promises {self._promised:,} entries, too "
+                "many for the file's size. Copy the whole file again, or correct the header."
+            )
 
     def read(self, piece: int, columns: Sequence[int]) -> Iterator[Batch]:
         seen = 0
-        for text in self._lines.read(piece, range(self._lines.width)):
-            before, seen = seen, seen + len(text.columns[0])
+        for text in self._lines.stream(range(self._lines.width)):
+            before, seen = seen, seen + len(text)
             if seen <= self._promised:
                 yield self._entries(text, before, columns)
         if seen != self._promised:
@@ -44,10 +56,14 @@ class MatrixMarketReader(Reader):
                 f"{self.name} has {seen:,} entries, and its header promises {self._promised:,}. "
                 "Copy the whole file again, or correct the header."
             )
+        if self._is_dense and self._mirror < 0:  # the diagonal is not listed, since it is zero
+            diagonal = np.arange(1, self.shape[0] + 1)
+            arrays = [pa.array((diagonal, diagonal, 0.0 * diagonal)[at]) for at in columns]
+            yield Batch(arrays, lambda row: f"{self.name}, diagonal")
 
     def sample(self, columns: Sequence[int]) -> Batch | None:
         text = self._lines.sample(range(self._lines.width))
-        return text and self._entries(text, 0, columns)
+        return self._entries(text, 0, columns) if text and len(text) <= self._promised else None
 
     def _read_banner(self, line: bytes) -> tuple[bool, bool, int]:
         match line.decode(errors="replace").lower().split()[1:]:
@@ -56,7 +72,7 @@ class MatrixMarketReader(Reader):
                 "coordinate" | "array" as layout,
                 "real" | "double" | "integer" | "unsigned-integer" | "pattern" as field,
                 symmetry,
-            ] if symmetry in _MIRROR_SIGNS:
+            ] if symmetry in _MIRROR_SIGNS and (layout, field) != ("array", "pattern"):
                 return layout == "array", field == "pattern", _MIRROR_SIGNS[symmetry]
             case words:
                 raise InputError(
@@ -72,13 +88,10 @@ class MatrixMarketReader(Reader):
         rows, cols = int(words[0]), int(words[1])
         if self._mirror and rows != cols:
             raise InputError(f"{place}: a symmetric matrix must be square. Correct the header.")
-        if max(rows, cols) > MAX_EMPTY_ROWS + (0 if self._is_dense else 2 * int(words[2])):
-            raise InputError(
-                f"{place}: the shape {rows:,} x {cols:,} is too large for its entries. Correct "
-                "the header, or give the entries as CSV, which keeps only the rows that occur."
-            )
         if not self._is_dense:
+            require_likely_shape(place, (rows, cols), 2 * int(words[2]))
             return (rows, cols), int(words[2])
+        require_possible_size(place, (rows, cols))
         return (rows, cols), rows * (rows + self._mirror) // 2 if self._mirror else rows * cols
 
     def _entries(self, text: Batch, before: int, columns: Sequence[int]) -> Batch:
@@ -89,18 +102,21 @@ class MatrixMarketReader(Reader):
         if self._is_dense:
             row, col = self._dense_cells(np.arange(before, before + count))
         else:
-            row, col = (read_indices(text.columns[m], place, 1, self._shape[m]) for m in (0, 1))
+            row, col = (read_indices(text.columns[m], place, 1, self.shape[m]) for m in (0, 1))
         if self._mirror:
             off = np.flatnonzero(row != col)
             row, col = np.append(row, col[off]), np.append(col, row[off])
             value = np.append(value, self._mirror * value[off])
             place = partial(_place_of, place, np.append(np.arange(count), off))
-        return Batch([pa.array((row, col, value)[column]) for column in columns], place)
+        arrays = [pa.array((row, col, value)[column]) for column in columns]
+        return replace(text, columns=arrays, place=place)
 
     def _dense_cells(self, at: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """An array is listed by columns, and a symmetric one by its lower triangle alone."""
-        rows, cols = self._shape
-        top = np.arange(cols) + (self._mirror < 0) if self._mirror else np.zeros(cols, np.int64)
+        rows, cols = self.shape
+        if not self._mirror:
+            return at % rows + 1, at // rows + 1
+        top = np.arange(cols) + (self._mirror < 0)
         starts = np.cumsum(rows - top) - (rows - top)
         col = np.searchsorted(starts, at, side="right") - 1
         return at - starts[col] + top[col] + 1, col + 1

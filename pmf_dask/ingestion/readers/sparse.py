@@ -3,33 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
 from pmf_dask.errors import InputError
-from pmf_dask.ingestion.limits import TASK_ENTRIES
-from pmf_dask.ingestion.readers.base import Batch, Extent, Reader
+from pmf_dask.ingestion.limits import MAX_EMPTY_ROWS, TASK_ENTRIES
+from pmf_dask.ingestion.readers.base import Batch
+from pmf_dask.ingestion.readers.dense import ArrayReader
 
 
-class SparseReader(Reader):
-    name = "the sparse array"
+class SparseReader(ArrayReader):
+    layout = "sparse"
     in_memory = True
 
-    def __init__(self, array: Any) -> None:
-        if array.dtype.kind == "c":
-            raise InputError("The sparse array is complex. Give its real part or its magnitude.")
-        entries = array.tocoo()
-        self._columns = [*entries.coords, entries.data]
-        self.width = len(self._columns)
-        self.extents = [Extent(0, size - 1) for size in array.shape]
+    def __init__(self, array: Any, name: str = "the sparse array") -> None:
+        super().__init__(name, "SciPy sparse array", array.shape, array.dtype)
+        require_likely_shape(name, array.shape, array.nnz)
+        self._entries = array.tocoo()
 
     def read(self, piece: int, columns: Sequence[int]) -> Iterator[Batch]:
-        for first in range(0, len(self._columns[0]), TASK_ENTRIES):
-            arrays = [pa.array(self._columns[at][first : first + TASK_ENTRIES]) for at in columns]
-            yield Batch(arrays, partial(self._place, first))
+        for first in range(0, len(self._entries.data), TASK_ENTRIES):
+            part = slice(first, first + TASK_ENTRIES)
+            index = [own[part] for own in self._entries.coords]
+            batch = self.batch(index, self._entries.data[part], columns)
+            yield replace(batch, place=partial(_stored_place, batch, first))
 
-    def _place(self, first: int, row: int) -> str:
-        cell = tuple(int(index[first + row]) for index in self._columns[:-1])
-        return f"{self.name}, stored entry {first + row} at {cell}"
+
+def require_likely_shape(place: str, shape: Sequence[int], entries: int) -> None:
+    if max(shape) > MAX_EMPTY_ROWS + entries:
+        raise InputError(
+            f"{place}: the shape {' x '.join(f'{size:,}' for size in shape)} is too large for its "
+            "entries. Correct it, or give the entries as a table, which keeps only the rows that "
+            "occur."
+        )
+
+
+def _stored_place(batch: Batch, first: int, row: int) -> str:
+    return f"{batch.place(row)} (stored entry {first + row})"

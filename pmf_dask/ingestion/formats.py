@@ -1,0 +1,97 @@
+"""Which reader a part of a source gets."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from pmf_dask.errors import InputError
+from pmf_dask.ingestion.files import File, Folder
+from pmf_dask.ingestion.readers import excel, hdf5, labelled_arrays, numpy_arrays
+from pmf_dask.ingestion.readers.base import Hints, Reader
+from pmf_dask.ingestion.readers.delimited import DelimitedReader
+from pmf_dask.ingestion.readers.frame import ArrowReader, FrameReader
+from pmf_dask.ingestion.readers.frostt import FrosttReader
+from pmf_dask.ingestion.readers.json_lines import JsonLinesReader
+from pmf_dask.ingestion.readers.matrix_market import BANNER, MatrixMarketReader
+from pmf_dask.ingestion.readers.parquet import ParquetReader
+from pmf_dask.ingestion.readers.sparse import SparseReader
+from pmf_dask.ingestion.readers.tenx import TenxReader
+from pmf_dask.ingestion.readers.text import Text
+from pmf_dask.ingestion.readers.wide import WideReader
+from pmf_dask.ingestion.sources import kind_of
+
+_UNREAD = {  # by extensions: what it is, and the cure
+    ".mat": ("a MATLAB file", "Load it with scipy.io.loadmat, and save the array as .npy."),
+    ".wav .ogg .mp3 .flac .m4a": ("audio", "Save its spectrogram as .npy."),
+    ".nc .nc4": ("NetCDF", "Open it with xarray, and pass the DataArray or save it as Zarr."),
+    ".loom": ("a Loom file", "Save it as .h5ad."),
+    ".pkl .pickle .rds .rda .rdata": ("a saved object", "Save its table as CSV or Parquet."),
+    ".feather .arrow": ("an Arrow file", "Save it as Parquet."),
+    ".zip .tar .tgz .7z": ("an archive", "Unpack it."),
+    ".md .html .xml .pdf": ("a document", "In a folder, pick files with a pattern like '*.csv'."),
+}
+
+
+def open_reader(part: Any, hints: Hints) -> Reader:
+    if isinstance(part, Folder):
+        is_zarr = part.kind == "zarr"
+        return labelled_arrays.open_zarr(part.url, hints) if is_zarr else TenxReader(part, hints)
+    reader = _open_file(part, hints) if isinstance(part, File) else _open_object(part, hints)
+    return WideReader(reader, hints) if hints.is_wide and reader.extents is None else reader
+
+
+def _open_object(part: Any, hints: Hints) -> Reader:
+    match kind_of(part):
+        case "frame" | "dask frame":
+            return FrameReader(part, hints)
+        case "arrow":
+            return ArrowReader(part)
+        case "ndarray":
+            return numpy_arrays.open_ndarray(part, hints)
+        case "dask array":
+            return labelled_arrays.open_dask_array(part)
+        case "zarr array":
+            return labelled_arrays.open_zarr_array(part)
+        case "xarray":
+            return labelled_arrays.open_xarray(part, hints)
+        case _:
+            return SparseReader(part)
+
+
+def _open_file(file: File, hints: Hints) -> Reader:
+    for suffixes, (kind, cure) in _UNREAD.items():
+        if file.suffix in suffixes.split():
+            raise InputError(f"{file.url} is {kind}, which cannot be read. {cure}")
+    with file.unpacked() as stream:
+        start = stream.read(8)
+    if start.startswith(b"PAR1\x15") or file.suffix in (".parquet", ".pq"):
+        return ParquetReader(file, hints)
+    if start.startswith(numpy_arrays.NPY_MAGIC) or file.suffix == ".npy":
+        return numpy_arrays.open_npy(file, hints)
+    if file.suffix == ".npz":
+        return numpy_arrays.open_npz(file, hints)
+    if file.suffix in hdf5.SUFFIXES:
+        return hdf5.open_hdf5(file, hints)
+    # Many programs export text under the name .xls.
+    if file.suffix in excel.SUFFIXES and (
+        file.suffix != ".xls" or start[:2] in (b"\xd0\xcf", b"PK")
+    ):
+        return excel.ExcelReader(file, hints)
+    return _open_text(Text(file, hints), hints)
+
+
+def _open_text(text: Text, hints: Hints) -> Reader:
+    with text.open() as stream:
+        start = stream.read(256).lstrip()
+    suffix = text.file.suffix
+    if start.lower().startswith(BANNER):
+        return MatrixMarketReader(text)
+    if suffix in (".mtx", ".mm"):
+        raise InputError(
+            f"{text.file.url}, line 1: expected a banner. Start the file with one such as "
+            "'%%MatrixMarket matrix coordinate real general'."
+        )
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(rb'\{\s*"', start):
+        return JsonLinesReader(text)
+    return FrosttReader(text) if suffix == ".tns" else DelimitedReader(text, hints)

@@ -1,0 +1,136 @@
+"""Separators and quotes: finding those of a file, and making its lines plain CSV."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import itertools
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from pmf_dask.ingestion.readers.base import Hints
+from pmf_dask.ingestion.readers.text import count_lines, decoded
+
+SPACES = " "  # as a separator, any run of blanks
+NO_SEPARATOR = "\x1e"
+
+# On a tie the first wins, since a comma is likelier than the others to be inside a field.
+_SEPARATORS = ("\t", "::", ";", ",", "|")
+_NAMES = {"\t": "tabs", ";": "semicolons", ",": "commas", SPACES: "spaces", NO_SEPARATOR: "nothing"}
+_STAND_IN = "\x1f"  # for a separator such as `::`, since the parsers take one byte
+_LINES_TO_JUDGE_BY = 200
+_INSIDE = rb'(?:[^"]++|"")*+'
+_DECIMAL = re.compile(rb"[-+]?\d+,\d+([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+
+    def __str__(self) -> str:
+        return _NAMES.get(self.separator, repr(self.separator))
+
+    @property
+    def delimiter(self) -> str:
+        """What stands between the fields of tidy lines."""
+        return self.separator if len(self.separator.encode()) == 1 else _STAND_IN
+
+    def tidy(self, block: bytes) -> bytes:
+        """The same lines with one `delimiter` between fields, and no blanks around their quotes."""
+        if b'"' not in block:
+            return self._tidy_unquoted(block)
+        is_plain = self.separator == self.delimiter != SPACES
+        if is_plain and b' "' not in block:
+            return block
+        edge = rb"\s" if self.separator == SPACES else re.escape(self.separator[-1].encode())
+        padding = b"" if self.separator == SPACES else b" *+"
+        parts = re.split(rb'(?<![^%b\r\n])%b("%b")' % (edge, padding, _INSIDE), block)
+        if not is_plain:  # 0xff is in no UTF-8
+            parts[::2] = self._tidy_unquoted(b"\xff\0".join(parts[::2])).split(b"\xff\0")
+        return b"".join(parts)
+
+    def open_quote(self, tidy: bytes) -> int | None:
+        """Where the first quoted field starts that does not end properly."""
+        stray = rb'(?<=[^%b\r\n])"' % self._edge
+        match = re.match(rb'(?:[^"]++|%b|%b)*+' % (self._quoted, stray), tidy)
+        return match.end() if match and match.end() < len(tidy) else None
+
+    def line_of(self, tidy: bytes, record: int) -> int:
+        """The line, from 1, on which a record starts. They differ after a field of several."""
+        if b'"' not in tidy:
+            return record + 1
+        records = re.finditer(rb'(?:[^"\r\n]++|%b|")*+(?:\r\n?|\n|\Z)' % self._quoted, tidy)
+        found = next(itertools.islice(records, record, None), None)
+        return 1 + count_lines(tidy[: found.start() if found else len(tidy)])
+
+    def rows(self, lines: list[bytes]) -> list[tuple[int, list[str]]]:
+        """The fields of the first few rows, each with the number of lines above it."""
+        tidy = (decoded(self.tidy(line)) for line in lines)
+        # A quote in a comment opens no field.
+        tidy = (line.replace('"', "") if line.startswith("# ") else line for line in tidy)
+        reader, above = csv.reader(tidy, delimiter=self.delimiter), 0
+        rows = []
+        with contextlib.suppress(csv.Error):  # a huge field, which the rows above it make up for
+            for fields in itertools.islice(reader, 10 * _LINES_TO_JUDGE_BY):
+                rows.append((above, [field.strip(" \t\r\n\v\f") for field in fields]))
+                above = reader.line_num
+        return rows
+
+    @property
+    def _edge(self) -> bytes:
+        return re.escape(self.delimiter.encode())
+
+    @property
+    def _quoted(self) -> bytes:
+        """Only a field of one line may go on after its closing quote."""
+        whole = rb'%b" *+(?![^%b\r\n])' % (_INSIDE, self._edge)
+        if self.separator == SPACES:
+            whole = rb'%b"(?![^ \r\n])' % _INSIDE
+        return rb'(?<![^%b\r\n])"(?:%b|(?:[^"\r\n]++|"")*+")' % (self._edge, whole)
+
+    def _tidy_unquoted(self, block: bytes) -> bytes:
+        if self.separator != SPACES:
+            separator, delimiter = self.separator.encode(), self.delimiter.encode()
+            return block if separator == delimiter else block.replace(separator, delimiter)
+        block = block.replace(b"\t", b" ")
+        while b"  " in block:
+            block = block.replace(b"  ", b" ")
+        block = block.replace(b"\n ", b"\n").replace(b" \n", b"\n").replace(b" \r", b"\r")
+        return block.strip(b" ")
+
+
+def is_unfinished(tidy: bytes) -> bool:
+    """Whether text that starts with a quote ends before that is closed."""
+    return re.fullmatch(rb'"%b' % _INSIDE, tidy) is not None
+
+
+def find_dialect(lines: list[bytes], hints: Hints) -> tuple[Dialect, int]:
+    """The separator that gives the most rows one width, and that width."""
+    lines = [line for line in lines if line.strip()]
+    told = re.fullmatch(rb'"?sep=(.)"?[\r\n]*', lines[0]) if lines else None  # as Excel is told
+    lines = ([line for line in lines if not line.startswith(b"#")] or lines)[:_LINES_TO_JUDGE_BY]
+
+    def agreement(separator: str) -> tuple[float, int]:
+        rows = Dialect(separator).rows(lines)
+        # A row that spans lines counts for all of them. If it is the last, its end is unknown.
+        ends = [above for above, _ in rows[1:]] + [len(lines)]
+        widths: Counter[int] = Counter()
+        for (above, fields), end in zip(rows, ends, strict=False):
+            widths[len(fields)] += end - above
+        most = max(((n, width) for width, n in widths.items() if width > 1), default=(0, 1))
+        return most[0] / max(1, len(lines)), most[1]
+
+    if given := hints.separator or (told and decoded(told[1])):
+        return Dialect(given), agreement(given)[1]
+    found = {separator: agreement(separator) for separator in (*_SEPARATORS, SPACES)}
+    best = max(_SEPARATORS, key=lambda own: (found[own][0], found[own][1] > 2))
+    if hints.may_be_one_column:
+        return (
+            (Dialect(best), found[best][1]) if found[best][0] == 1 else (Dialect(NO_SEPARATOR), 1)
+        )
+    with_commas = [word for line in lines for word in line.split() if b"," in word]
+    are_decimals = best == "," and all(map(_DECIMAL.fullmatch, with_commas))
+    if 2 * found[best][0] < found[SPACES][0] or (are_decimals and found[SPACES] >= (0.5, 3)):
+        best = SPACES
+    return Dialect(best), found[best][1]

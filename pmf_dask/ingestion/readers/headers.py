@@ -1,0 +1,210 @@
+"""Finding, among the first rows of a text table or a sheet, its header and its first entry."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pmf_dask.errors import InputError
+from pmf_dask.ingestion.columns import VALUE_NAMES
+from pmf_dask.ingestion.readers.base import Hints
+from pmf_dask.ingestion.values import MISSING_TEXT, TRUTH_TEXT
+
+Row = list[str]
+
+ID_NAME = re.compile(
+    r"(?i:|(.*[_ .-])?(id|key|name|code|label|index)s?|rows?|user|item|sample|subject|gene)|.*I[dD]"
+)
+_NUMBER = re.compile(r"[-+\u2212]?(\d+([.,]\d*)*|[.,]\d+)([eE][-+]?\d+)?")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d.*")
+_MOST_TITLES = 50
+_FIELDS_TO_JUDGE_BY = 200  # across and down
+
+
+@dataclass(frozen=True)
+class Top:
+    first: int  # the first row that holds entries
+    header: Row | None
+    titles: int  # rows above the table that are not blank
+    width: int
+    lacks_corner: bool = False  # R writes no name above its row names
+
+
+def find_top(
+    rows: list[Row], width: int, hints: Hints, place: Callable[[int], str], is_like_r: bool = False
+) -> Top:
+    """`width` is that of most rows. At least one row is not blank."""
+    filled = [n for n, row in enumerate(rows) if any(row)]
+    numbers = [n for n in filled if not _is_comment(rows[n], width)] or filled
+    below = {
+        n: [rows[m] for m in numbers if m > n and len(rows[m]) == width]
+        for n in numbers[:_MOST_TITLES]
+    }
+
+    def top(n: int, header: Row | None, lacks_corner: bool = False) -> Top:
+        own = max(width if header is None else len(header), 1)
+        return Top(n + (header is not None), header, filled.index(n), own, lacks_corner)
+
+    if hints.header is not False and (n := _clear_header(rows, below, width, hints)) is not None:
+        return top(n, _fitted(rows[n], below[n], width))
+    n = next((n for n in below if not _is_title(rows[n], width)), numbers[0])
+    header, body = _fitted(rows[n], below[n], width), below[n]
+    if hints.header is not False and is_like_r and _lacks_corner(header, body, width, hints):
+        return top(n, ["", *header], lacks_corner=True)
+    verdict = _is_header(header, body, hints) if hints.header is None else hints.header
+    if verdict is None and hints.must_be_sure:
+        raise InputError(
+            f"{place(n)}: cannot tell whether '{', '.join(rows[n][:6])[:200]}' is a header or an "
+            "entry. Say which with --header or --no-header."
+        )
+    if verdict:
+        return top(n, header)
+    if n == numbers[0] != filled[0] and hints.header is not False:
+        last = filled[filled.index(n) - 1]
+        if header_comment := _commented_header(rows[last], [rows[n], *body], width, hints):
+            return top(last, header_comment)
+    # Without a header, what only might be a title is a broken row, and is reported as one.
+    doubtful = (m for m in numbers if m >= n or not _is_sure_title(rows[m], rows[m + 1 : n]))
+    return top(next(doubtful), None)
+
+
+def is_number(field: str) -> bool:
+    return _NUMBER.fullmatch(field) is not None
+
+
+def _clear_header(
+    rows: list[Row], below: dict[int, list[Row]], width: int, hints: Hints
+) -> int | None:
+    """A row that is surely a header, under rows that say less: titles, or names of groups."""
+    body = next(iter(below.values()))[:_FIELDS_TO_JUDGE_BY]
+    full, most, found = max(map(_fields, body), default=width), 0, None
+    for n, own in below.items():
+        row = _fitted(rows[n], own, width)
+        if len(row) == width and _fields(row) > most and not _is_title(row, width):
+            most = _fields(row)
+            found = n if _is_header(row, own, hints) else found
+            if most >= full:
+                break
+    return found
+
+
+def _is_header(top: Row, body: list[Row], hints: Hints) -> bool | None:
+    """None if the signs disagree, or if there are none."""
+    top, body = top[:_FIELDS_TO_JUDGE_BY], body[:_FIELDS_TO_JUDGE_BY]
+    names = {name.casefold() for name in hints.names if name and not name.isdigit()}
+    if any(field.casefold() in names for field in top):
+        return True
+    columns = list(zip(top, zip(*body, strict=True), strict=False))
+    if hints.is_wide:
+        return _is_wide_header(top, [column for _, column in columns])
+    given = [field for field in top if field]
+    if len(given) > 1 and given == [str(n) for n in range(len(given))]:  # as pandas names columns
+        return None
+    has_number = any(map(_is_number_or_date, top))
+    if not body:
+        return not has_number and any(field.casefold() in VALUE_NAMES for field in top)
+    words_above_numbers = {
+        field.casefold()
+        for field, column in columns
+        if _is_numeric(column) and _is_word(field) and not _DATE.fullmatch(field)
+    }
+    if words_above_numbers & VALUE_NAMES or (words_above_numbers and _is_over_an_index(top, body)):
+        return True
+    like_an_entry = has_number or any(field in column for field, column in columns if field)
+    return None if like_an_entry == bool(words_above_numbers) else not like_an_entry
+
+
+def _is_wide_header(top: Row, columns: list[tuple[str, ...]]) -> bool | None:
+    """Columns may be named by numbers, such as years, which a row of values could hold too."""
+    corner, names = top[0], _trimmed(top[1:])
+    if any(map(_is_word, names)):
+        return True
+    if not names or len(set(names)) < len(names) or not all(map(is_number, names)):
+        return False
+    first = columns[0] if columns else ()
+    if corner and _is_word(corner) and (ID_NAME.fullmatch(corner) or _is_numeric(first)):
+        return True
+    if not corner and first and all(first) and len(set(first)) == len(first):
+        return all(field.isdigit() or _is_word(field) for field in first)
+    numbers = [float(name) for name in names if re.fullmatch(r"-?\d+(\.\d+)?", name)]
+    steps = {round(after - before, 6) for before, after in itertools.pairwise(numbers)}
+    is_regular = len(numbers) == len(names) and len(steps) == 1
+    are_whole = all(map(str.isdigit, names))
+    values = (field for column in columns[1:] for field in column if is_number(field))
+    stand_out = are_whole and not all(map(str.isdigit, values))
+    is_rising = len(numbers) == len(names) > 3 and min(steps) > 0
+    return None if is_regular or is_rising or (stand_out and _is_word(corner)) else False
+
+
+def _is_over_an_index(top: Row, body: list[Row]) -> bool:
+    return not top[0] and all(row[0] for row in body)
+
+
+def _fitted(row: Row, body: list[Row], width: int) -> Row:
+    """A header may lack the separator that ends every other line, or have one that they lack."""
+    names = _trimmed(row)
+    is_padding = len(row) > width or (body and not any(any(own[len(names) :]) for own in body))
+    return names + [""] * (width - len(names)) if is_padding else row
+
+
+def _lacks_corner(header: Row, body: list[Row], width: int, hints: Hints) -> bool:
+    if len(header) != width - 1 or len({row[0] for row in body}) < len(body) or not body:
+        return False
+    return bool(hints.header or _is_header(["", *header], body, hints))
+
+
+def _commented_header(comment: Row, body: list[Row], width: int, hints: Hints) -> Row | None:
+    """As numpy.savetxt writes it. Any comment might have that many words, so one must be known."""
+    row = [comment[0].lstrip("#% "), *comment[1:]]
+    row = row[1:] if len(row) == width + 1 and not row[0] else row
+    known = {*VALUE_NAMES, *(name.casefold() for name in hints.names if not name.isdigit())}
+    is_known = any(field.casefold() in known for field in row if field)
+    return row if len(row) == width and is_known and _is_header(row, body, hints) else None
+
+
+def _is_comment(row: Row, width: int) -> bool:
+    """A label may start with # or % too, but then its line looks like the others."""
+    is_entry = len(row) == width and row[0][1:2] not in ("", " ")
+    return (row[0].startswith(("#", "%")) and not is_entry) or row[0].startswith("sep=")
+
+
+def _is_title(row: Row, width: int) -> bool:
+    return (width > 1 and _fields(row) == 1) or len(row) < width - 1
+
+
+def _is_sure_title(row: Row, between: list[Row]) -> bool:
+    is_set_apart = not all(map(any, between))
+    return _is_word(row[0]) and (is_set_apart or " " in row[0])
+
+
+def _fields(row: Row) -> int:
+    return sum(map(bool, row))
+
+
+def _trimmed(row: Row) -> Row:
+    return row[: max((at + 1 for at, field in enumerate(row) if field), default=0)]
+
+
+def _is_number_or_date(field: str) -> bool:
+    return is_number(field) or _DATE.fullmatch(field) is not None
+
+
+def _is_word(field: str) -> bool:
+    return field not in MISSING_TEXT and field not in TRUTH_TEXT and not is_number(field)
+
+
+def _is_numeric(column: Sequence[str]) -> bool:
+    """Mostly, so that one bad value does not hide the header."""
+    given = [field for field in column if field not in MISSING_TEXT]
+    numbers = sum(_is_number_or_date(field) or field in TRUTH_TEXT for field in given)
+    return 2 * numbers >= len(given) > 0
+
+
+def filled_columns(rows: list[Row], top: Top) -> range:
+    """Without the empty, unnamed columns that a stray separator or a sheet's margin adds."""
+    own = [row for row in rows[top.first :] if len(row) == top.width]
+    own += [top.header] if top.header else []
+    used = [at for at, column in enumerate(zip(*own, strict=True)) if any(column)]
+    return range(used[0], used[-1] + 1) if used else range(top.width)

@@ -1,0 +1,50 @@
+"""The labels that name the rows or the columns of a matrix, each of which must be its own."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+from pmf_dask.errors import InputError
+from pmf_dask.ingestion.values import Place
+from pmf_dask.storage.labels import label_text
+
+
+class AxisNames:
+    """Takes the labels of one axis, in as many parts as they come in."""
+
+    def __init__(self, what: str, repeated: str) -> None:
+        self._what, self._repeated = what, repeated
+        self._counts: dict[str, int] = {}
+        self.notes: list[str] = []
+
+    def distinct(self, labels: pa.Array, place: Place) -> pa.Array:
+        """Numbered from the second on, `a` and `a#2`, if that was asked for."""
+        names, is_changed = label_text(labels).to_pylist(), False
+        for at, name in enumerate(names):
+            if not name or (name == "nan" and pa.types.is_floating(labels.type)):
+                raise InputError(f"{place(at)}: the {self._what} label is missing. Fill it in.")
+            if name in self._counts and self._repeated == "error":
+                raise InputError(
+                    f"{place(at)}: the {self._what} label {name!r} is a repeat. Number the repeats "
+                    "with --repeated-labels number, or merge them with --duplicates sum or mean."
+                )
+            while names[at] in self._counts and self._repeated == "number":
+                self._counts[name] += 1
+                names[at], is_changed = f"{name}#{self._counts[name]}", True
+                self.notes = self.notes or [f"Numbered repeated labels, such as {names[at]!r}."]
+            self._counts[names[at]] = 1
+        return pa.array(names, pa.string()) if is_changed else labels
+
+
+def checked_axes(
+    name: str, axes: dict[str, pa.Array | None], repeated: str
+) -> tuple[list[pa.Array | None], list[str]]:
+    """The distinct labels of an array's axes, and any notes on them."""
+    checked, notes = [], []
+    for what, labels in axes.items():
+        names = AxisNames(what, repeated)
+        if labels is not None:
+            labels = names.distinct(labels, lambda at: f"{name}, position {at} (from 0)")
+        checked.append(labels)
+        notes += names.notes
+    return checked, notes
