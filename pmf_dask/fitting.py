@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
@@ -44,6 +45,8 @@ def fit(
 ) -> None:
     """Leave a finished run at `out`. One that is already there is kept, and a begun one resumes."""
     plan = make_plan(options, data)
+    if plan.parent and out.contains(plan.parent.inheritance.store):
+        raise InputError(f"--out {out} is the run of --init, which never changes. Choose another.")
     if out.contains(data.store) or data.store.contains(out):
         raise InputError(
             f"--out {out} is the data set {data.store}, or one lies in the other. Choose a place "
@@ -79,7 +82,11 @@ class _Fit:
     def __init__(self, plan: Plan, data: DatasetReader, out: Store, seed: int) -> None:
         self.plan, self.data, self.out = plan, data, out
         cells = monitored_cells(data.shape, seed)
-        self.problem = Problem(data, out, plan.model, seed, cells if plan.samples else cells[:0])
+        cells, inheritance = (
+            cells if plan.samples else cells[:0],
+            plan.parent.inheritance if plan.parent else None,
+        )
+        self.problem = Problem(data, out, plan.model, seed, cells, inheritance)
         self._verdicts: dict[int, Convergence] = {}
 
     def run(self, client: Client, report: Callable[[Progress], None]) -> None:
@@ -124,12 +131,14 @@ class _Fit:
             sampled=plan.samples,
             draws=draws,
             draw_sweeps=kept,
-            scalar_draws=plan.settings.draws if plan.recipe["method"] in VARIATIONAL else 1,
+            scalar_draws=plan.request.settings.draws if plan.recipe["method"] in VARIATIONAL else 1,
             traces=self._traces(chains),
             warmup=warmup,
             cells=self.problem.cells,
             convergence=convergence,
             summary=summary,
+            ends=[chain.state for chain in chains],
+            origin=plan.origin(),
         )
 
     def _summary(self, last: Checkpoint) -> dict[str, Any]:
@@ -142,5 +151,7 @@ class _Fit:
             "shape": list(self.data.shape),
             "fingerprint": data.fingerprint,
             "seconds_per_sweep": last.seconds / sum(chain.sweep for chain in last.chains),
+            "init": parent.summary(self.out) if (parent := self.plan.parent) else None,
             "version": version("pmf-dask"),
+            "finished_at": datetime.now(UTC).isoformat(timespec="seconds"),
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
@@ -39,7 +40,15 @@ class FitOptions(BaseModel):
         None, ge=1, description="By default 2 for Gibbs. VB and MAP keep the best of their starts."
     )
     seed: int = Field(0, ge=0, description="The same seed gives the same bits.")
+    init: str | None = Field(
+        None, description="A run to start from. Rows are matched by label, and the rank is its own."
+    )
     set: dict[str, Any] = Field({}, description="Further settings of the model, each KEY=VALUE.")
+
+    @field_validator("init", mode="before")
+    @classmethod
+    def _as_path(cls, given: Any) -> Any:
+        return os.fspath(given) if isinstance(given, os.PathLike) else given
 
     @field_validator("set", mode="before")
     @classmethod

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import hashlib
+import json
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from pmf_dask.engine.schedule import Schedule
 from pmf_dask.errors import InputError, unknown_name
-from pmf_dask.models.catalogue import PRESETS, SAMPLERS
+from pmf_dask.models.catalogue import PRESETS, SAMPLERS, VARIATIONAL
 from pmf_dask.models.protocol import DataFacts, Model
 from pmf_dask.models.request import Request, Settings
 from pmf_dask.options import FitOptions, validated
+from pmf_dask.parentage import Parent, find_parent
 from pmf_dask.storage.dataset import DatasetReader
+from pmf_dask.storage.state import RunState
 from pmf_dask.suitability import require_suitable
 
 DEFAULT_RANK = 32
 SAMPLER_STOPS = (200, 300, 400, 600, 800, 1200, 1600, 2000)  # where stability is checked
-SHORT_WARMUP = 25
+WARM_STOPS = (100, 150)  # a warm start is checked at these too
+SHORT_WARMUP, WARM_WARMUP = 25, 3
 OPTIMIZER_CAP = 1000
 
 
@@ -25,8 +30,29 @@ class Plan:
     model: Model
     schedule: Schedule
     samples: bool
-    settings: Settings
+    request: Request
+    facts: DataFacts
     recipe: dict[str, Any]  # equal recipes give equal runs
+    parent: Parent | None
+
+    def origin(self) -> dict[str, Any]:
+        """What `model_of` needs. Arrays are left out."""
+        request = {k: v for k, v in vars(self.request).items() if isinstance(v, str | int)}
+        settings = self.request.settings.model_dump(exclude_defaults=True)
+        return {"request": request | {"settings": settings}, "facts": asdict(self.facts)}
+
+
+def digest(recipe: dict[str, Any]) -> str:
+    """For naming a store after what it is made from."""
+    return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
+
+
+def model_of(preset: str, state: RunState) -> Model:
+    """A finished run's model. Where its state came from batches, it now takes all rows at once."""
+    request, facts = dict(state.request), dict(state.facts)
+    request["method"] = request["method"].replace("svi", "vb")
+    request["settings"], facts["shape"] = Settings(**request["settings"]), tuple(facts["shape"])
+    return PRESETS[preset].build(Request(**request), DataFacts(**facts))
 
 
 def check(options: FitOptions) -> tuple[str, Settings]:
@@ -60,18 +86,26 @@ def check(options: FitOptions) -> tuple[str, Settings]:
     return method, validated(Settings, options.set, "--set ")
 
 
-def make_plan(options: FitOptions, reader: DatasetReader) -> Plan:
-    data = reader.manifest
+def settle(options: FitOptions, shape: tuple[int, ...]) -> tuple[Request, Schedule]:
     method, settings = check(options)
-    preset, shape = PRESETS[options.model], tuple(mode.size for mode in data.modes)
     schedule = _schedule(options, method, settings)
     request = Request(
         method=method,
         rank=options.rank or min(DEFAULT_RANK, sorted(shape)[-2]),
-        absent=options.absent or preset.absents[0],
+        absent=options.absent or PRESETS[options.model].absents[0],
         warmup=schedule.warmup_at(schedule.stops[0]),
         settings=settings,
     )
+    return request, schedule
+
+
+def make_plan(options: FitOptions, reader: DatasetReader) -> Plan:
+    data = reader.manifest
+    method, settings = check(options)
+    preset, shape, parent = PRESETS[options.model], reader.shape, find_parent(options, reader)
+    if parent:
+        options = options.model_copy(update={"rank": parent.rank})
+    request, schedule = settle(options, shape)
     values = data.values
     facts = DataFacts(
         shape,
@@ -94,24 +128,30 @@ def make_plan(options: FitOptions, reader: DatasetReader) -> Plan:
         "seed": options.seed,
         "set": settings.model_dump(exclude_defaults=True),
     }
+    if parent:
+        recipe["init"] = parent.digest
     model = preset.build(request, facts)
     require_suitable(reader, model.domain, options.model, method)
-    return Plan(model, schedule, method in SAMPLERS, settings, recipe)
+    return Plan(model, schedule, method in SAMPLERS, request, facts, recipe, parent)
 
 
 def _schedule(options: FitOptions, method: str, settings: Settings) -> Schedule:
-    warmup = options.warmup
+    warmup, is_warm = options.warmup, options.init is not None
     if method not in SAMPLERS:
         usual_warmup = PRESETS[options.model].warmup(method)
+        if is_warm and method in VARIATIONAL:  # nothing need be held while the rows come to fit
+            usual_warmup = 0
         cap = options.sweeps or OPTIMIZER_CAP + (warmup or 0)
         warmup = min(usual_warmup, cap // 2) if warmup is None else warmup
         return Schedule(options.chains or 1, (cap,), warmup, draws=0)
     chains = options.chains or 2
-    stops = SAMPLER_STOPS if warmup is None else tuple(warmup + n * 3 // 4 for n in SAMPLER_STOPS)
+    stops = WARM_STOPS * is_warm + SAMPLER_STOPS
+    stops = stops if warmup is None else tuple(warmup + n * 3 // 4 for n in stops)
     if options.sweeps:
         stops = (options.sweeps,)
         if warmup is None:
-            warmup = max(min(SHORT_WARMUP, options.sweeps // 2), options.sweeps // 6)
+            least, share = (WARM_WARMUP, 12) if is_warm else (SHORT_WARMUP, 6)
+            warmup = max(min(least, options.sweeps // 2), options.sweeps // share)
     elif chains == 1:  # it can never be found stable
         stops = (stops[2],)
     return Schedule(chains, stops, warmup, settings.draws)

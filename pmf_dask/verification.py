@@ -13,8 +13,10 @@ from pmf_dask.results.tasks import map_in_order
 from pmf_dask.storage.arrays import damaged, open_array, read_part
 from pmf_dask.storage.dataset import REPLICATES, DatasetManifest, DatasetReader
 from pmf_dask.storage.manifest import kind_of
+from pmf_dask.storage.packets import Packet
 from pmf_dask.storage.publication import resolve
 from pmf_dask.storage.run import RunReader
+from pmf_dask.storage.state import read_kept
 from pmf_dask.storage.store import Store
 
 if TYPE_CHECKING:
@@ -38,7 +40,9 @@ def verify(location: Store, client: Client | None) -> dict[str, Any]:
     store = resolve(location)
     kind = kind_of(store)
     if kind == "run":
-        parts = [_run_part(*item) for item in RunReader.open(store.url).manifest.checksums.items()]
+        manifest = RunReader.open(store.url).manifest
+        parts: list[_Part | Packet] = [_run_part(*item) for item in manifest.checksums.items()]
+        parts += manifest.state.packets() if manifest.state else []
     else:
         parts = list(_dataset_parts(DatasetReader.open(store.url).manifest))
     batches = [parts[at : at + _PARTS_PER_TASK] for at in range(0, len(parts), _PARTS_PER_TASK)]
@@ -75,15 +79,18 @@ def _dataset_parts(manifest: DatasetManifest) -> Iterator[_Part]:
         yield from (_Part(f"{REPLICATES}/{number}/{name}", c) for name, c in checksums.items())
 
 
-def _check(store: Store, parts: list[_Part]) -> tuple[int, list[str]]:
+def _check(store: Store, parts: list[_Part | Packet]) -> tuple[int, list[str]]:
     """The bytes read, and what is wrong."""
     count, problems = 0, []
-    names = [part.path.split("/") for part in parts]
+    names = [part.path.split("/") for part in parts if isinstance(part, _Part)]
     for group in {"/".join([*own[:end], "zarr.json"]) for own in names for end in range(len(own))}:
         if not _is_group(store, group):
             problems.append(str(damaged(store, group, "it is missing or is not a group")))
     for part in parts:
         try:
+            if isinstance(part, Packet):
+                read_kept(store, part)
+                continue
             array = open_array(store, part.path)
             sizes = zip(part.corner, array.chunks, strict=False)
             where = tuple(slice(start, start + size) for start, size in sizes) or ...

@@ -46,6 +46,8 @@ def _run_lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
     sweeps = "{chains} chain(s) of {sweeps}, {seconds_per_sweep:.3g} s each".format_map(summary)
     if summary["resumed_from"]:
         sweeps += f", resumed from sweep {summary['resumed_from']}"
+    if summary.get("init"):
+        sweeps += f", started from {summary['init']['run']}"
     heldout = "nothing; use --holdout or --test to score a fit"
     if summary["heldout"]:
         heldout = (

@@ -18,7 +18,7 @@ N = TypeVar("N", int, float)
 _FIT_FIELDS: dict[str, Any] = {
     name: (field.annotation, field)
     for name, field in FitOptions.model_fields.items()
-    if name != "rank"
+    if name not in ("rank", "init")
 }
 
 

@@ -47,7 +47,8 @@ class Crew:
         self.plan, self._surveys = plan_on(watch, problem.model, problem.data)
         self.plan.require_room()
         self.addresses = tuple(budget.capacity.name for budget in self.plan.budgets)
-        vet(watch, self.addresses, [problem.out])
+        parents = [problem.inheritance.store] if problem.inheritance else []
+        vet(watch, self.addresses, [problem.out, *parents])
         self._stays: list[Future[Any]] = []
 
     def run(self, epoch: Epoch, report: Callable[[int, dict[str, float]], None]) -> list[EpochPart]:

@@ -168,7 +168,14 @@ class _ChainRunner:
         problem = self.problem
         for array in self.rows.values():
             array.fill(0)
-        return self.sweeper.run(problem.model.start(), self.rows, {}, (problem.seed, chain, 0))
+        shared = self.sweeper.run(problem.model.start(), self.rows, {}, (problem.seed, chain, 0))
+        if problem.inheritance is None:
+            return shared
+        steps = problem.model.inherit(problem.inheritance.hand_over(chain, self.share, self.rows))
+        for mode in self.share.modes:
+            self.sweeper.spread_rows(mode, self.rows)
+        # A last number keeps these steps' random numbers apart from those of the start.
+        return self.sweeper.run(steps, self.rows, shared, (problem.seed, chain, 0, 1))
 
     def restore(self, snapshot: Snapshot) -> Shared:
         def read(mode: int, chunk: range) -> None:

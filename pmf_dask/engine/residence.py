@@ -24,6 +24,7 @@ from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 
 from pmf_dask.engine.deal import Deal
+from pmf_dask.engine.inheritance import Inheritance
 from pmf_dask.engine.memory import USABLE_SHARE, Budget
 from pmf_dask.engine.post import HANDLER, Envelope, Mailbox
 from pmf_dask.engine.share import Share
@@ -49,6 +50,7 @@ class Problem:
     model: Model
     seed: int
     cells: Array  # (n, order): the monitored cells
+    inheritance: Inheritance | None = None
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,8 @@ class Schedule:
         """How many copies of the rows a run's store may hold at once."""
         kept = max(map(len, self._kept.values()))
         waiting = max(sum(sweep <= stop for sweep in self.stored_from(stop)) for stop in self.stops)
-        # Three checkpoints while one replaces another; the result's copy; its mean and variance.
-        return self.chains * (waiting + 3 + kept) + 2
+        # Three checkpoints while one replaces another; the result and its state; mean and variance.
+        return self.chains * (waiting + 3 + kept + 1) + 2
 
     @cached_property
     def _kept(self) -> dict[int, list[int]]:

@@ -85,8 +85,11 @@ def write_state(client: Client, writer: RowWriter, state: Snapshot) -> tuple[Che
 
 def write_draws(
     client: Client, writer: RowWriter, draws: list[list[Snapshot]]
-) -> tuple[Checksums, Array]:
-    """Store each chain's draws as `posterior`, and their aligned moments as `factors`."""
+) -> tuple[Checksums, Array, Array]:
+    """Store each chain's draws as `posterior`, and their aligned moments as `factors`.
+
+    Also returns the second moments, and the bases that align each draw and mode.
+    """
     manifest, reference = writer.run.manifest, draws[0][-1]
     examples = _examples(writer, reference)
     writer.create(POSTERIOR, examples)
@@ -102,9 +105,9 @@ def write_draws(
     target = balanced_reference(moments[manifest.draws - 1, 0], rotates)
     bases = np.array([align(seconds, crosses, target, rotates) for seconds, crosses in moments])
     stored = RunReader(writer.run.store, manifest.model_copy(update={"checksums": checksums}))
-    summarize = partial(_summarize_chunk, RowWriter(stored, writer.model), bases)
+    summarize = partial(summarize_chunk, RowWriter(stored, writer.model), bases)
     summary_checksums, seconds = _write_summary(client, writer, summarize)
-    return checksums | summary_checksums, seconds
+    return checksums | summary_checksums, seconds, bases
 
 
 def _examples(writer: RowWriter, snapshot: Snapshot) -> dict[str, Array]:
@@ -146,7 +149,7 @@ def _copy_draws(
     return checksums, np.moveaxis(writer.second_moments(parts), 0, 2)
 
 
-def _summarize_chunk(
+def summarize_chunk(
     writer: RowWriter, bases: Array, chunk: tuple[int, range]
 ) -> tuple[Checksums, Array]:
     (mode, rows), run = chunk, writer.run

@@ -37,7 +37,10 @@ class Run:
         """What `pmf-dask info --json` prints."""
         store, manifest = self._reader.store, self._reader.manifest
         places = {"run": store.url, "dataset": store.follow(manifest.dataset).url}
-        return places | copy.deepcopy(manifest.summary)
+        summary: dict[str, Any] = places | copy.deepcopy(manifest.summary)
+        for origin in filter(None, map(summary.get, ("init", "fold_in"))):
+            origin["run"] = store.follow(origin["run"]).url
+        return summary
 
     def predict(
         self,

@@ -17,6 +17,7 @@ from pmf_dask.models.protocol import Model
 from pmf_dask.results.alignment import strengths
 from pmf_dask.results.factors import COMPONENTS, RowWriter, write_draws, write_state
 from pmf_dask.results.signal import heldout_signal
+from pmf_dask.results.state import keep_chains, keep_draws
 from pmf_dask.results.tasks import map_in_order
 from pmf_dask.storage.arrays import write_array
 from pmf_dask.storage.checkpoints import CHUNK_ROWS, Snapshot, read_rows
@@ -25,6 +26,7 @@ from pmf_dask.storage.labels import write_labels
 from pmf_dask.storage.manifest import header
 from pmf_dask.storage.packets import read_packet
 from pmf_dask.storage.run import FACTORS, POSTERIOR, RunManifest, RunReader, finish_run
+from pmf_dask.storage.state import RunState
 from pmf_dask.storage.store import Store
 
 if TYPE_CHECKING:
@@ -46,6 +48,8 @@ class Outcome:
     cells: Array  # the monitored cells
     convergence: Convergence
     summary: dict[str, Any]
+    ends: list[Snapshot]  # each chain's last state
+    origin: dict[str, Any]  # what the model was built from
 
 
 class RunWriter:
@@ -65,8 +69,10 @@ class RunWriter:
     def write(self) -> None:
         outcome, layout = self.outcome, self._layout()
         rows = RowWriter(RunReader(self.out, layout), self.model)
+        draws = []
         if outcome.sampled:
-            self.checksums, seconds = write_draws(self.client, rows, outcome.draws)
+            self.checksums, seconds, bases = write_draws(self.client, rows, outcome.draws)
+            draws = keep_draws(rows.run, self.shared, bases)
         else:
             self.checksums, seconds = write_state(self.client, rows, outcome.draws[0][0])
         strength = strengths(seconds, self.model.rotates)
@@ -93,7 +99,9 @@ class RunWriter:
                 "heldout": heldout.scores(list(map_in_order(self.client, score, parts))),
             }
         )
-        finish_run(self.out, manifest.model_copy(update={"summary": summary}))
+        ends = keep_chains(self.client, self.out, outcome.ends)
+        state = RunState(**outcome.origin, chains=ends, draws=draws)
+        finish_run(self.out, manifest.model_copy(update={"summary": summary, "state": state}))
 
     def _layout(self) -> RunManifest:
         draws = self.outcome.draws
@@ -119,6 +127,7 @@ class RunWriter:
             mode_names=list(modes[0]),
             whole_names=list(whole),
             checksums={},
+            value_name=self.data.manifest.value_name,
         )
 
     def _put(self, path: str, values: Any, *dimensions: str) -> None:

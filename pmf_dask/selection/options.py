@@ -53,3 +53,9 @@ class SearchOptions(ClusterOptions, FitOptions, SelectionOptions):
     def _no_single_rank(cls, given: int | None) -> None:
         if given is not None:
             raise ValueError("the rank is what is being chosen. Give the candidates as --ranks")
+
+    @field_validator("init")
+    @classmethod
+    def _no_warm_start(cls, given: str | None) -> None:
+        if given is not None:
+            raise ValueError("a warm start keeps its run's rank. Leave it out")

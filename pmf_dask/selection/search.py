@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
 import os
@@ -18,7 +17,7 @@ from pmf_dask import fitting
 from pmf_dask.engine.cluster import connect
 from pmf_dask.errors import InputError
 from pmf_dask.options import ClusterOptions, FitOptions, validated
-from pmf_dask.plan import Plan, make_plan
+from pmf_dask.plan import Plan, digest, make_plan
 from pmf_dask.progress import show_progress
 from pmf_dask.selection import evidence
 from pmf_dask.selection.criteria import FROM_THEORY, settle
@@ -130,5 +129,4 @@ class Search:
                 "WAIC needs a variance over draws, and these fits would keep only one. Raise "
                 "--sweeps or --set draws, to 100 or more."
             )
-        digest = hashlib.sha256(json.dumps(plan.recipe, sort_keys=True).encode()).hexdigest()
-        return Candidate(options, self.folder / f"runs/rank-{rank}-{digest[:12]}.zarr")
+        return Candidate(options, self.folder / f"runs/rank-{rank}-{digest(plan.recipe)[:12]}.zarr")

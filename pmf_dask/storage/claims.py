@@ -12,11 +12,12 @@ from pmf_dask.errors import InputError, StoreError
 from pmf_dask.storage.checkpoints import WORK
 from pmf_dask.storage.lease import TICKETS, lease
 from pmf_dask.storage.manifest import JOB, MANIFEST, Job, Kind, header, read_record, write_record
+from pmf_dask.storage.state import STATE
 from pmf_dask.storage.store import AccessError, Store
 
 # All that a data set or a run has at its top. A file that a user put beside these is spared.
 _OUR_NAMES = {
-    *("zarr.json", WORK, "modes", "blocks", "heldout"),
+    *("zarr.json", WORK, STATE, "modes", "blocks", "heldout"),
     *("posterior", "sample_stats", "warmup_sample_stats", "factors", "diagnostics"),
 }
 

@@ -11,10 +11,12 @@ import numpy as np
 import zarr
 from numpy.typing import NDArray
 
+from pmf_dask.errors import InputError
 from pmf_dask.storage.arrays import open_array, read_array, read_part, write_group, zarr_store
 from pmf_dask.storage.labels import Labels, ModeInfo, read_labels
 from pmf_dask.storage.manifest import MANIFEST, Header, read_manifest, write_record
 from pmf_dask.storage.publication import resolve
+from pmf_dask.storage.state import RunState
 from pmf_dask.storage.store import Location, Store
 
 POSTERIOR, FACTORS = "posterior", "factors"
@@ -36,6 +38,9 @@ class RunManifest(Header):
     whole_names: list[str]  # what the model has once
     checksums: dict[str, str]  # by array, or by `chunk_key`
     summary: dict[str, Any] = {}
+    value_name: str | None = None
+    transform: str | None = None  # of the data set's values
+    state: RunState | None = None
 
     @property
     def draw_groups(self) -> list[tuple[int, int]]:
@@ -85,6 +90,16 @@ class RunReader:
     @cached_property
     def labels(self) -> list[Labels]:
         return [read_labels(self.store, f"{FACTORS}/{m.name}", m) for m in self.manifest.modes]
+
+    def require_state(self, purpose: str) -> RunState:
+        if self.manifest.state is not None:
+            return self.manifest.state
+        if folded := self.manifest.summary.get("fold_in"):
+            origin = self.store.follow(folded["run"])
+            cure = f"It was made by fold-in, so give the run that it came from, {origin}."
+        else:
+            cure = "Fit it again with this release."
+        raise InputError(f"{self.store} keeps no state, which {purpose} needs. {cure}")
 
     def array(self, path: str) -> NDArray[Any]:
         """An array that was stored whole."""

@@ -144,7 +144,7 @@ class CountModel:
 
     def fold_in(self, mode: int) -> list[Step]:
         solve = EntryStep(mode, ModeUpdate(self.spec, mode, scored=False).prepare, keep_shared)
-        start = RowStep(mode, partial(self._start_rows, mode), keep_shared)
+        start = RowStep(mode, partial(self._start_alike, mode), keep_shared)
         return [start, *[solve] * FOLD_IN_PASSES]
 
     def _judge(self, mode: int, number: int, shared: Shared, rng: np.random.Generator) -> Shared:
@@ -177,6 +177,15 @@ class CountModel:
         logs[:, spec.start_rank or spec.rank :] += np.log(EMPTY)
         logs = spec.priors[mode].start(logs, context)
         return store_law(context.own, Law(logs, np.exp(logs)), len(spec.shape))
+
+    def _start_alike(
+        self, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span
+    ) -> Sums:
+        """So that what a new row gets does not depend on the others that come with it."""
+        self._start_rows(mode, shared, key, rows, Span(span.first, 0, 1))
+        for array in rows.values():
+            array[span.in_table] = array[span.first]
+        return {}
 
     def _moments(self, shared: Shared, key: np.uint64, rows: Rows, span: Span) -> Sums:
         mean = rows["mean"][span.in_table, : self.spec.rank].astype(np.float64)
