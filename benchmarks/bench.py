@@ -77,7 +77,7 @@ class Bench:
 
 
 def _json_of(line: list[str]) -> dict[str, Any]:
-    """The command's JSON line, with its process's peak memory."""
+    """The command's JSON line, with its process's peak memory and CPU time."""
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
         output = process.stdout.read()
@@ -85,7 +85,8 @@ def _json_of(line: list[str]) -> dict[str, Any]:
     if status:
         raise SystemExit(f"Failed: {' '.join(line)}")
     peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return json.loads(output.splitlines()[-1]) | {"peak_mb": round(peak)}
+    used = {"peak_mb": round(peak), "cpu_seconds": usage.ru_utime + usage.ru_stime}
+    return json.loads(output.splitlines()[-1]) | used
 
 
 def print_row(*cells: object) -> None:

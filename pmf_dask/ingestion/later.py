@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pmf_dask.errors import InputError
 from pmf_dask.ingestion.columns import (
@@ -20,6 +21,8 @@ from pmf_dask.ingestion.readers.base import Reader
 from pmf_dask.ingestion.sources import Source, source_parts
 from pmf_dask.storage.labels import ModeInfo
 
+_ONLY_MODES = {"value": NO_VALUE, "period": []}
+
 
 def later_options(
     modes: list[ModeInfo],
@@ -30,7 +33,8 @@ def later_options(
 ) -> IngestOptions:
     """Options that give `source` these modes, periods and transform. What is `given` wins."""
     names = [mode.name for mode in modes]
-    reader = open_reader(source_parts(source)[0], hints_of(given, [*names, value_name]))
+    hints = replace(hints_of(given, [*names, value_name]), modes=given.modes or names)
+    reader = open_reader(source_parts(source)[0], hints)
     options = {
         "transform": transform,
         "period": [f"{mode.name}={mode.period}" for mode in modes if mode.period],
@@ -68,9 +72,6 @@ def _mode_columns(reader: Reader, names: list[str], given: IngestOptions) -> lis
             "a column for each, named after the mode or picked with --modes."
         )
     return positions
-
-
-_ONLY_MODES = {"value": NO_VALUE, "period": []}
 
 
 def _value_column(reader: Reader, modes: list[int], name: str, given: IngestOptions) -> str:

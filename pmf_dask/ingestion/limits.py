@@ -9,5 +9,6 @@ MAX_EMPTY_ROWS = 20_000_000  # per mode; more is a mistaken shape, and would exh
 MAX_VALUE = 1e100  # so that sums of values, and of their squares, stay finite
 MAX_LINE_BYTES = 2**20
 MAX_WIDE_LINE_BYTES = 2**24
+MAX_COLUMNS = 2**17
 MAX_DENSE_CELLS = 2**34
 MAX_UNWRITTEN_CELLS = 2**27  # of a chunked array; more is a mistaken shape, or a broken copy

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,11 +19,12 @@ from pmf_dask.ingestion.readers.base import Batch, Reader
 from pmf_dask.ingestion.scratch import put_columns
 from pmf_dask.ingestion.times import period_starts, read_times
 from pmf_dask.ingestion.transforms import require_domain
-from pmf_dask.ingestion.values import Numbers, Place, narrowed
+from pmf_dask.ingestion.values import Numbers, Place, narrowed, plain
 from pmf_dask.storage.labels import is_text, label_text, parse_labels
 from pmf_dask.storage.store import Store
 
 _MOST_NOTES = 10
+_TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum")
 _OTHER_VALUE = (
     "Correct it, leave it empty if it is missing, or name another column with --value. If each "
     "line is one event, name the columns with --modes and give --value none."
@@ -97,7 +99,7 @@ def scan_piece(numbered: tuple[int, Piece], work: Store, rules: Rules) -> list[C
             label_types=[own.type if piece.reader.typed else None for own in encoded.labels],
             decimal_marks=encoded.decimal_marks,
             skipped=batch.skipped,
-            notes=batch.notes,
+            notes=[*batch.notes, *_total_notes(batch, piece.columns)],
         )
         put_columns(work, f"scanned/{chunk.key}", encoded.columns)
         for mode, own in enumerate(encoded.labels):
@@ -170,6 +172,17 @@ def require_labels(column: pa.Array, name: str, place: Place) -> None:
             f"{place(pc.index(missing, True).as_py())}: the {name} label is missing. Fill it in, "
             "or remove the entry."
         )
+
+
+def _total_notes(batch: Batch, columns: Columns) -> list[str]:
+    """A sheet often ends with a row or a column of totals, which is no data."""
+    ends = (plain(own[-1:]) for own in batch.columns[: len(columns.modes)] if len(own))
+    last = [end[0].as_py() for end in ends if is_text(end.type)]
+    return [
+        f"{batch.place(len(batch) - 1)} has the label {label!r}, and was read as data."
+        for label in last
+        if _TOTAL.fullmatch(label)
+    ]
 
 
 def _with_replicate(batch: Batch, piece: Piece) -> Batch:

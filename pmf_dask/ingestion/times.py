@@ -80,7 +80,7 @@ def _days(column: pa.Array) -> Days:
     is_number = pc.match_substring_regex(column, r"^\d+(\.\d*)?$")
     days = _of_numbers(pc.if_else(is_number, column, None).cast(pa.float64()))
     words = pc.if_else(is_number, None, column)
-    for spelling in ("ISO8601", "%d %b %Y", "%d-%b-%Y"):
+    for spelling in ("ISO8601", "%d %b %Y", "%d-%b-%Y", "%d %b %Y %H:%M:%S", "%d %b %Y %H:%M"):
         if np.isnat(days).any():
             days = np.where(np.isnat(days), _parsed(words.to_pandas(), spelling), days)
     return days

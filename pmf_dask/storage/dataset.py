@@ -147,24 +147,27 @@ class Dataset:
     def summary(self) -> dict[str, Any]:
         """What `pmf-dask ingest --json` prints."""
         manifest = self._manifest
-        return {
-            "dataset": self._store.url,
-            "format": manifest.reading.format,
-            "layout": manifest.reading.layout,
-            "columns": manifest.reading.columns,
-            "modes": [mode.name for mode in manifest.modes],
-            "shape": [mode.size for mode in manifest.modes],
+        asked = {
             "periods": {mode.name: mode.period for mode in manifest.modes if mode.period},
-            "value": manifest.value_name,
             "weight": manifest.weight_name,
             "transform": manifest.transform,
             "min_entries": manifest.reading.min_entries,
+        }
+        return {
+            "dataset": self._store.url,
+            **manifest.reading.model_dump(
+                include={"format", "layout", "columns"}, exclude_defaults=True
+            ),
+            "modes": [mode.name for mode in manifest.modes],
+            "shape": [mode.size for mode in manifest.modes],
+            "value": manifest.value_name,
+            **{key: value for key, value in asked.items() if value},
             "entries": manifest.training_entries + manifest.heldout_entries,
             "training_entries": manifest.training_entries,
             "heldout_entries": manifest.heldout_entries,
             "replicates": manifest.replicates,
             "value_range": [manifest.values.minimum, manifest.values.maximum],
-            "skipped": manifest.reading.skipped,
+            "skipped": {"empty_values": 0} | manifest.reading.skipped,
             "fingerprint": manifest.fingerprint,
             "notes": manifest.notes,
         }

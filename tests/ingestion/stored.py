@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from pmf_dask.ingestion.formats import open_reader
+from pmf_dask.ingestion.readers.base import Hints
+from pmf_dask.ingestion.sources import source_parts
 from pmf_dask.storage.dataset import Role
 from pmf_dask.storage.labels import ModeInfo
 
@@ -54,3 +57,13 @@ def entries(data, role=Role.TRAINING):
 
 def as_entries(frame):
     return {tuple(row[:-1]): row[-1] for row in frame.itertuples(index=False)}
+
+
+def rows_read(source, **hints):
+    """What the reader of a source shows, as tuples, without any ingest."""
+    (part,) = source_parts(source)
+    reader = open_reader(part, Hints(**hints))
+    batches = reader.stream(range(reader.width))
+    return [
+        row for own in batches for row in zip(*(c.to_pylist() for c in own.columns), strict=True)
+    ]

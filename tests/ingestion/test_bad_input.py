@@ -1,7 +1,9 @@
+import bz2
 import gzip
 import os
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 from pydantic import ValidationError
 
@@ -40,7 +42,21 @@ REFUSED = {
     "bad time": ("a,b,value,t\n1,1,1,9\n1,2,2,\n", {"duplicates": "latest:t"}, "line 3: --dup"),
     "all held out": (GOOD, {"holdout": 0.9999}, "left to train on"),
     "four columns": ("1,2,3,4\n", {}, "--modes A,B and --value C"),
-    "wide": (",a,b,c\nx,1.5,2,3\ny,2.5,1,1\n", {}, "line 2: 'a' holds 1.5.*wide"),
+    "wide": (",a,b,c\nx,1.5,2,3\ny,2.5,1,1\n", {}, "line 2: 'a' holds 1.5.*--layout wide"),
+    "wide counts": (",a,b,c\nx,1,2,3\ny,2,1,1\n", {}, "rows have names.*--layout wide"),
+    "two samples": ("gene,s1,s2\nx,1,2\ny,2,1\n", {}, "named alike.*--layout wide"),
+    "row numbers": ("id,a,b,value\n1,1,1,1\n2,1,2,1\n3,2,2,1\n", {}, "numbers the lines.*--modes"),
+    "unquoted commas": ("a,b,value\n1,1,4,5\n2,1,3,5\n", {}, "line 2: expected 3 fields"),
+    "stray field": ("1,1,1,\n" * 20_000 + "1,2,3,4\n", {}, "line 20001: '4' stands in"),
+    "lda-c": ("2 0:1 7:3\n1 4:1\n", {}, "LDA-C"),
+    "cut bzip2": (bz2.compress(LONG.encode())[:-9], {}, "Check that it is whole"),
+    "cut zstd": (pa.compress(LONG.encode(), "zstd", asbytes=True)[:-9], {}, "that it is whole"),
+    "cut utf-16": (GOOD.encode("utf-16")[:-1], {}, "not whole, valid utf-16"),
+    "cut json": ('{"a":1,"b":1,"value":1}\n\n{"a":2,"b', {}, "line 3: this is not whole JSON"),
+    "json label": ('{"a":1,"b":1,"value":1}\n\n{"a":2,"value":1}', {}, "line 3: the b label"),
+    "long mtx": (BANNER + "2 2 1\n1 1 1\n2 2 1\n", {}, "has 2 entries, and its header promises 1"),
+    "mtx count": (BANNER + "9 9 1000000000000\n1 1 1\n", {}, "line 2: the header promises"),
+    "high order": ("1," * 17 + "1\n", {"value": 18}, "17 mode.*2 to 16"),
     "doubtful header": ("ann,tea\nbob,jam\n", {"modes": "1,2"}, "--header or --no-header"),
     "no such column": (GOOD, {"value": "stars"}, "no column 'stars'.*'rating'"),
     "column twice": (GOOD, {"modes": "1,2", "value": 2}, "named twice"),
@@ -76,6 +92,8 @@ def test_other_sources_are_refused_clearly(load, write, tmp_path):
         (write("sptensor\n3\n", "a.tns"), "Tensor Toolbox"),
         (write(BANNER, "10x/matrix.mtx").parent, "10x folder"),
         ([write(GOOD), write("a,b,value\n1,1,1\n", "b.csv")], "same columns"),
+        (write("x", "a.mat"), "MATLAB"),
+        (write("x", "a.ogg"), "audio"),
         ({1, 2}, "Cannot read this set"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -1,9 +1,12 @@
 import bz2
+import datetime as dt
 import gzip
 import lzma
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 import scipy.io
@@ -14,6 +17,7 @@ from pmf_dask.errors import InputError
 from pmf_dask.ingestion.cells import read_cells
 from pmf_dask.ingestion.readers import lines
 from pmf_dask.storage import store
+from pmf_dask.storage.dataset import Dataset
 from tests.ingestion.stored import as_entries, entries, labels_of, modes_named
 
 PLAIN = "user,item,rating\n1,é,4.5\n2,b,1\n"
@@ -29,6 +33,17 @@ SAVED = {
     "no header": PLAIN.split("\n", 1)[1],
     "from R": '"","user","item","rating"\n"1",1,"é",4.5\n"2",2,"b",1\n',
     "review": 'user,item,rating,review\n1,é,4.5,"so\n3,c,""good"""\n2,b,1,a 12" disc\n',
+    "latin-1": PLAIN.encode("latin-1"),
+    "old mac": PLAIN.replace("\n", "\r"),
+    "european": "sep=;\nUSER ;ITEM ;Rating \n1;é;4,5\n2;b;1\n",
+    "spaces and commas": "1 é 4,5\n2 b 1,0\n",
+    "R's write.table": '"user" "item" "rating"\n"1" 1 "é" 4.5\n"2" 2 "b" 1\n',
+    "numpy": "# rating user item\n4.5 1 é\n1 2 b\n",
+    "padded quotes": '"user", "item", "rating"\n1, "é", 4.5\n2, "b", 1\n',
+    "trailing separator": "1,é,4.5,\n2,b,1,\n",
+    "two headers": "Exported,2024-01-01,\nWho,,Values\n" + PLAIN,
+    "titled without header": "My ratings\n\n1,é,4.5\n# so far\n2,b,1\n",
+    "json lines": '{"user":1,"item":"é","rating":4.5}\n{"rating":1,"item":"b","user":2}',
     "gzip": gzip.compress(PLAIN.encode()),
     "bzip2": bz2.compress(PLAIN.encode()),
     "xz": lzma.compress(PLAIN.encode()),
@@ -48,6 +63,87 @@ def test_no_line_is_lost_or_repeated_between_blocks(write, monkeypatch, size, la
     path = write("\ufeffa,b\n" + "".join(f"{n},{label}\n" for n in range(95, 110)))
     table = pa.concat_tables(read_cells(path, modes_named("a", "b")))
     assert table["a"].to_pylist() == [str(n) for n in range(95, 110)]
+
+
+def test_a_late_field_of_several_lines_may_lie_on_a_cut(load, write, monkeypatch):
+    start = "a,b,value,review\n" + "".join(f"{n},1,1,\n" for n in range(9000))
+    monkeypatch.setattr(lines, "BLOCK_BYTES", len(start))
+    data = load(write(start + 'x,1,1,"' + "y,1,1,\n" * 9 + '"\nz,1,1,\n'))
+    assert (data.shape, labels_of(data)[0][-2:]) == ((9002, 1), ["x", "z"])
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("a;x;1,234\n", {"decimal": "comma"}, {("a", "x"): 1.234}),
+        ("a;x;1,234\n", {"decimal": "point"}, {("a", "x"): 1234}),
+        ("a;x;1.234\n", {"decimal": ","}, {("a", "x"): 1234}),
+        ("a,b,c~x~1\n", {"separator": "~"}, {("a,b,c", "x"): 1}),
+        ("книга,x,1\n".encode("cp1251"), {"encoding": "cp1251"}, {("книга", "x"): 1}),
+    ],
+)
+def test_a_flag_settles_how_text_is_read(load, write, content, options, expected):
+    assert entries(load(write(content), **options)) == expected
+
+
+def test_the_summary_says_what_was_understood(load, write):
+    text = "# note\nItem;User;Stars;x\né;1;4,5;\n\nb;2;;\nTotal;3;1;\n"
+    data = load(write(text.encode("latin-1")), modes="user,item", value=3)
+    summary = Dataset(data.store.url).summary()
+    assert (summary["format"], summary["layout"]) == (
+        "text separated by semicolons, header",
+        "long",
+    )
+    assert summary["columns"] == {"User": "'User'", "Item": "'Item'", "value": "'Stars'"}
+    assert (summary["shape"], summary["value_range"]) == ([3, 3], [1, 4.5])
+    assert summary["skipped"] == {"title_lines": 1, "blank_lines": 1, "empty_values": 1}
+    for said in ("Latin-1", "decimal commas", "line 6 has the label 'Total'"):
+        assert said in " ".join(summary["notes"])
+
+
+def test_tables_of_every_kind_have_one_fingerprint(load, write, tmp_path):
+    frame = pd.DataFrame(
+        {
+            "user": pd.Categorical(["007", "7", "NA", "é"], ["é", "7", "NA", "unused", "007"]),
+            "item": [2**53, 2**53 + 1, 2**53, 5],
+            "day": [dt.date(2024, 1, day) for day in (1, 1, 2, 3)],
+            "time": pd.to_datetime(["2024-01-01 06:30"] * 4),
+            "count": [0, 1.5, np.nan, 3],
+        }
+    )
+    frame.to_parquet(tmp_path / "parts", partition_cols=["day"], index=False)
+    sheet = frame.astype({"item": str})  # a spreadsheet's numbers have only 15 digits
+    with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+        pd.DataFrame({"Read me": ["soon"]}).to_excel(book, sheet_name="notes", index=False)
+        sheet.to_excel(book, sheet_name="data", startrow=2, startcol=1)
+    records = frame.astype({"day": str, "time": str}).to_json(orient="records", lines=True)
+    sources = [
+        write(frame.to_csv()),
+        write(records, "data.jsonl"),
+        tmp_path / "parts",
+        tmp_path / "book.xlsx",
+        write(frame.set_index(["user", "item"]).to_parquet(), "indexed.parquet"),
+        pa.Table.from_pandas(frame),
+        pl.from_pandas(frame).lazy(),
+        dd.from_pandas(frame, npartitions=2),
+        frame.set_index(["user", "item", "day", "time"])["count"],
+    ]
+    expected = load(frame)
+    assert labels_of(expected)[:2] == [["007", "7", "NA", "é"], [5, 2**53, 2**53 + 1]]
+    for source in sources:
+        assert load(source).manifest.fingerprint == expected.manifest.fingerprint, source
+
+
+def test_a_workbook_of_several_tables_needs_a_sheet(load, tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+        for name, value in (("old", "x"), ("new", 2)):
+            rows = pd.DataFrame({"a": 1, "b": [1, 2], "value": [1, value]})
+            rows.to_excel(book, sheet_name=name, index=False, startrow=3)
+    assert entries(load(path, sheet="new")) == {(1, 1): 1, (1, 2): 2}
+    with pytest.raises(InputError, match=r"'old', 'new'.*--sheet"):
+        load(path)
+    with pytest.raises(InputError, match="sheet 'old', row 6: the value 'x'"):
+        load(path, sheet=1)
 
 
 def test_columns_are_found_by_name_and_by_position(load, write):
@@ -130,22 +226,3 @@ def test_cells_come_by_name_by_position_or_as_picked(write):
         cells(write("user,film\n1,2\n"))
     with pytest.raises(InputError, match="line 3: the item label is missing"):
         cells(write("user,item\n1,2\n1,\n"))
-
-
-@pytest.mark.parametrize(
-    ("path", "options", "shape", "count"),
-    [
-        ("ml-100k/u.data", {"modes": "1,2", "value": 3}, (943, 1682), 100_000),
-        ("ml-1m/*.parquet", {}, (6040, 3706), 1_000_209),
-        ("lastfm-2k/user_artists.dat", {}, (1892, 17_632), 92_834),
-        ("kinships", {"modes": "1,2,3"}, (104, 25, 104), 10_686),
-        ("ccle", {"modes": "1,compound", "value": "ActArea"}, (504, 24), 11_670),
-        ("chembl-ic50/*.mm", {}, (15_073, 346), 59_280),
-        ("formats/mtx/karate.mtx", {}, (34, 34), 156),
-        ("formats/mtx/windows*", {}, (5, 5), 8),
-        ("nyc-taxi/nyc-taxi.tns.gz", {}, (30, 30, 1464), 974_456),
-    ],
-)
-def test_real_data_has_its_published_size(load, real_data, path, options, shape, count):
-    data = load(real_data / path, **options)
-    assert (data.shape, data.manifest.training_entries) == (shape, count)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pyarrow.compute as pc
 
 from pmf_dask.errors import InputError
+from pmf_dask.ingestion.limits import MAX_COLUMNS
 from pmf_dask.ingestion.readers.base import Batch, Hints, Reader
 from pmf_dask.ingestion.readers.dialect import find_dialect
 from pmf_dask.ingestion.readers.headers import filled_columns, find_top
@@ -26,6 +27,11 @@ class DelimitedReader(Reader):
         head = text.head()
         self._refuse_pairs(head)
         dialect, width = find_dialect(head, hints)
+        if width > MAX_COLUMNS:
+            raise InputError(
+                f"{self.name} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Transpose "
+                "it, or save it as .npy or Zarr."
+            )
         numbered = dialect.rows(head)
         above, rows = [n for n, _ in numbered] + [len(head)], [row for _, row in numbered]
         if not any(map(any, rows)):

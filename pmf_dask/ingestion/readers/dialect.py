@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from pmf_dask.ingestion.readers.base import Hints
-from pmf_dask.ingestion.readers.text import count_lines, decoded
+from pmf_dask.ingestion.readers.text import count_lines, decoded, is_row
 
 SPACES = " "  # as a separator, any run of blanks
 NO_SEPARATOR = "\x1e"
@@ -66,10 +66,8 @@ class Dialect:
 
     def rows(self, lines: list[bytes]) -> list[tuple[int, list[str]]]:
         """The fields of the first few rows, each with the number of lines above it."""
-        tidy = (decoded(self.tidy(line)) for line in lines)
-        # A quote in a comment opens no field.
-        tidy = (line.replace('"', "") if line.startswith("# ") else line for line in tidy)
-        reader, above = csv.reader(tidy, delimiter=self.delimiter), 0
+        tidy = self.tidy(_joined(lines)).splitlines(keepends=True)
+        reader, above = csv.reader(map(decoded, tidy), delimiter=self.delimiter), 0
         rows = []
         with contextlib.suppress(csv.Error):  # a huge field, which the rows above it make up for
             for fields in itertools.islice(reader, 10 * _LINES_TO_JUDGE_BY):
@@ -107,21 +105,22 @@ def is_unfinished(tidy: bytes) -> bool:
 
 def find_dialect(lines: list[bytes], hints: Hints) -> tuple[Dialect, int]:
     """The separator that gives the most rows one width, and that width."""
-    lines = [line for line in lines if line.strip()]
     told = re.fullmatch(rb'"?sep=(.)"?[\r\n]*', lines[0]) if lines else None  # as Excel is told
+    given = hints.separator or (told and decoded(told[1]))
+    edge = rb"\s,;:|" + re.escape((given or "").encode())
+    unquoted = re.sub(rb'(?<![^%b])"%b"(?![^%b])' % (edge, _INSIDE, edge), b"x", _joined(lines))
+    lines = [line for line in unquoted.splitlines() if line.strip()]
     lines = ([line for line in lines if not line.startswith(b"#")] or lines)[:_LINES_TO_JUDGE_BY]
 
     def agreement(separator: str) -> tuple[float, int]:
-        rows = Dialect(separator).rows(lines)
-        # A row that spans lines counts for all of them. If it is the last, its end is unknown.
-        ends = [above for above, _ in rows[1:]] + [len(lines)]
-        widths: Counter[int] = Counter()
-        for (above, fields), end in zip(rows, ends, strict=False):
-            widths[len(fields)] += end - above
+        if separator == SPACES:
+            widths = Counter(len(line.split()) for line in lines)
+        else:
+            widths = Counter(line.count(separator.encode()) + 1 for line in lines)
         most = max(((n, width) for width, n in widths.items() if width > 1), default=(0, 1))
         return most[0] / max(1, len(lines)), most[1]
 
-    if given := hints.separator or (told and decoded(told[1])):
+    if given:
         return Dialect(given), agreement(given)[1]
     found = {separator: agreement(separator) for separator in (*_SEPARATORS, SPACES)}
     best = max(_SEPARATORS, key=lambda own: (found[own][0], found[own][1] > 2))
@@ -134,3 +133,10 @@ def find_dialect(lines: list[bytes], hints: Hints) -> tuple[Dialect, int]:
     if 2 * found[best][0] < found[SPACES][0] or (are_decimals and found[SPACES] >= (0.5, 3)):
         best = SPACES
     return Dialect(best), found[best][1]
+
+
+def _joined(lines: list[bytes]) -> bytes:
+    """A quote in a comment at the top opens no field."""
+    top = next((n for n, line in enumerate(lines) if is_row(line)), 0)
+    comments = (own.replace(b'"', b"") if own[1:2] == b" " else own for own in lines[:top])
+    return b"".join([*comments, *lines[top:]])

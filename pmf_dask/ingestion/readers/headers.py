@@ -17,7 +17,7 @@ Row = list[str]
 ID_NAME = re.compile(
     r"(?i:|(.*[_ .-])?(id|key|name|code|label|index)s?|rows?|user|item|sample|subject|gene)|.*I[dD]"
 )
-_NUMBER = re.compile(r"[-+\u2212]?(\d+([.,]\d*)*|[.,]\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+\u2212]?((\d+([.,]\d*)*|[.,]\d+)([eE][-+]?\d+)?|[iI]nf)", re.ASCII)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d.*")
 _MOST_TITLES = 50
 _FIELDS_TO_JUDGE_BY = 200  # across and down
@@ -38,10 +38,8 @@ def find_top(
     """`width` is that of most rows. At least one row is not blank."""
     filled = [n for n, row in enumerate(rows) if any(row)]
     numbers = [n for n in filled if not _is_comment(rows[n], width)] or filled
-    below = {
-        n: [rows[m] for m in numbers if m > n and len(rows[m]) == width]
-        for n in numbers[:_MOST_TITLES]
-    }
+    regular = [n for n in numbers if len(rows[n]) == width][: _MOST_TITLES + _FIELDS_TO_JUDGE_BY]
+    below = {n: [rows[m] for m in regular if m > n] for n in numbers[:_MOST_TITLES]}
 
     def top(n: int, header: Row | None, lacks_corner: bool = False) -> Top:
         own = max(width if header is None else len(header), 1)
@@ -130,12 +128,11 @@ def _is_wide_header(top: Row, columns: list[tuple[str, ...]]) -> bool | None:
         return all(field.isdigit() or _is_word(field) for field in first)
     numbers = [float(name) for name in names if re.fullmatch(r"-?\d+(\.\d+)?", name)]
     steps = {round(after - before, 6) for before, after in itertools.pairwise(numbers)}
-    is_regular = len(numbers) == len(names) and len(steps) == 1
-    are_whole = all(map(str.isdigit, names))
-    values = (field for column in columns[1:] for field in column if is_number(field))
-    stand_out = are_whole and not all(map(str.isdigit, values))
-    is_rising = len(numbers) == len(names) > 3 and min(steps) > 0
-    return None if is_regular or is_rising or (stand_out and _is_word(corner)) else False
+    if _is_word(corner) and all(map(str.isdigit, names)):
+        return None
+    if len(numbers) < max(3, len(names)):
+        return None if top == ["0", "1", "2"] else False
+    return None if len(steps) == 1 or (len(names) > 3 and min(steps) > 0) else False
 
 
 def _is_over_an_index(top: Row, body: list[Row]) -> bool:
@@ -180,7 +177,8 @@ def _is_sure_title(row: Row, between: list[Row]) -> bool:
 
 
 def _fields(row: Row) -> int:
-    return sum(map(bool, row))
+    """How many are filled. A header's empty corner counts as one."""
+    return len(row) if len(row) > 1 and all(row[1:]) else sum(map(bool, row))
 
 
 def _trimmed(row: Row) -> Row:

@@ -27,7 +27,8 @@ class JsonLinesReader(Reader):
         rows = [row for _, row in self._rows(0, text.as_utf8(b"".join(text.head()), 0)[0])]
         if not rows or not rows[0]:
             raise InputError(f"{self.name} is empty. Give a file with one line per entry.")
-        self._keys = list(dict.fromkeys(key for row in rows for key in row))
+        fullest = max(rows, key=len)  # the first row may lack a key
+        self._keys = list(dict.fromkeys(key for row in (fullest, *rows) for key in row))
         self.header = self._keys if isinstance(self._keys[0], str) else None
         self.width = len(self._keys)
         self._types = [{type(row.get(key)) for row in rows} - {type(None)} for key in self._keys]

@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pmf_dask.errors import InputError
 from pmf_dask.ingestion.columns import INDEX_NAME, column_name, position_of
@@ -17,9 +16,7 @@ from pmf_dask.ingestion.readers.base import Batch, Hints, Reader, default_name
 from pmf_dask.ingestion.readers.headers import ID_NAME, is_number
 from pmf_dask.ingestion.readers.naming import AxisNames
 from pmf_dask.ingestion.values import MISSING_TEXT, TRUTH_TEXT, Place, plain
-from pmf_dask.storage.labels import is_text, label_text, one_array
-
-_TOTAL = r"(?i)^(grand )?totals?:?$"
+from pmf_dask.storage.labels import label_text, one_array
 
 
 class WideReader(Reader):
@@ -45,7 +42,7 @@ class WideReader(Reader):
         self.width, self.extents = len(self.header), [None] * (len(self.header) - 1)
         source = " and ".join(column_name(table, at) for at in self._down)
         down = f"labelled by {source}" if source else "numbered from 0"
-        self.notes = [*table.notes, *across.notes, *_total_notes(self._labels, "column")]
+        self.notes = [*table.notes, *across.notes]
         self.notes += [f"Rows are {down}, and {len(self._across):,} columns hold values."]
 
     def read(self, piece: int, columns: Sequence[int]) -> Iterator[Batch]:
@@ -80,7 +77,7 @@ class WideReader(Reader):
             down = down or [pa.array(np.arange(seen, seen + len(batch)))]
             seen += len(batch)
             values = _of_one_type(batch.columns[len(self._down) :])
-            notes = [*batch.notes, *names.notes, *_total_notes(down[0], "row")]
+            notes = [*batch.notes, *names.notes]
             for first in range(0, max(1, len(batch)), step):
                 count = min(step, len(batch) - first)
                 row = np.tile(np.arange(count, dtype=np.int32), len(values))
@@ -169,10 +166,3 @@ def _of_one_type(columns: list[pa.Array]) -> list[pa.Array]:
     if all(any(test(kind) for test in tests) for kind in kinds):
         return [column.cast(pa.float64(), safe=False) for column in columns]
     return [one_array(label_text(column)) for column in columns]
-
-
-def _total_notes(labels: pa.Array, what: str) -> list[str]:
-    if not is_text(labels.type):
-        return []
-    found = labels.filter(pc.match_substring_regex(labels.cast(pa.string()), _TOTAL))
-    return [f"The {what} {name!r} was read as data, like the others." for name in found.to_pylist()]
