@@ -61,7 +61,8 @@ def _sign_of_wide(reader: Reader, columns: Columns, modes: list[pa.Array]) -> st
         if not _are_numbers(own) and len(own.unique()) == len(own):
             return "its rows have names"
     last, value = header[columns.modes[-1]], header[columns.value]
-    if stem(last) == stem(value) and (index or (is_distinct and stem(header[0]) != stem(last))):
+    names_rows = len(last) > 1 if index else is_distinct and stem(header[0]) != stem(last)
+    if names_rows and stem(last) == stem(value):
         return f"{last!r} and {value!r} are named alike"
     return None
 

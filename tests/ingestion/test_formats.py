@@ -41,6 +41,7 @@ SAVED = {
     "numpy": "# rating user item\n4.5 1 é\n1 2 b\n",
     "padded quotes": '"user", "item", "rating"\n1, "é", 4.5\n2, "b", 1\n',
     "trailing separator": "1,é,4.5,\n2,b,1,\n",
+    "title of three words": "Ratings by user\n" + PLAIN.replace(",", " "),
     "two headers": "Exported,2024-01-01,\nWho,,Values\n" + PLAIN,
     "titled without header": "My ratings\n\n1,é,4.5\n# so far\n2,b,1\n",
     "json lines": '{"user":1,"item":"é","rating":4.5}\n{"rating":1,"item":"b","user":2}',

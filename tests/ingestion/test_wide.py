@@ -70,6 +70,17 @@ def test_doubts_and_faults_are_named(load, write, text, message):
         load(write(text), layout="wide")
 
 
+def test_empty_rows_and_columns_keep_their_numbers(write, tmp_path):
+    matrix = pd.DataFrame([[1, None, 2], [None] * 3, [None] * 3, [None, None, 3]])
+    matrix.to_excel(tmp_path / "matrix.xlsx", header=False, index=False)
+    for source in (
+        write(matrix.to_csv(header=False, index=False) + "\n"),
+        tmp_path / "matrix.xlsx",
+    ):
+        cells = [(row, col) for row, col, value in rows_read(source, layout="wide") if value]
+        assert cells == [(0, 0), (0, 2), (3, 2)]
+
+
 def test_repeated_names_are_numbered_or_merged(load, write):
     path = write("id,a\nx,1\nx,3\n")
     numbered = load(path, layout="wide", repeated_labels="number")

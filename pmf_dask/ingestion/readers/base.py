@@ -43,6 +43,7 @@ class Batch:
     place: Callable[[int], str]  # a row's file and line, for a message; may be slow
     skipped: Mapping[str, int] = field(default_factory=dict)  # lines, by reason
     notes: Sequence[str] = ()
+    gaps: Sequence[int] = ()  # in a wide table, for each row of empty cells the row that follows
     lists_all_labels: bool = False  # its dictionaries' labels are rows, even without entries
 
     def __len__(self) -> int:

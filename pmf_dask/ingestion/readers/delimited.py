@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import pyarrow.compute as pc
 
 from pmf_dask.errors import InputError
 from pmf_dask.ingestion.limits import MAX_COLUMNS
 from pmf_dask.ingestion.readers.base import Batch, Hints, Reader
-from pmf_dask.ingestion.readers.dialect import find_dialect
-from pmf_dask.ingestion.readers.headers import filled_columns, find_top
+from pmf_dask.ingestion.readers.dialect import Dialect, find_dialect
+from pmf_dask.ingestion.readers.headers import Row, filled_columns, find_top
 from pmf_dask.ingestion.readers.lines import Blocks, Lines
 from pmf_dask.ingestion.readers.text import Text, is_row
 
@@ -37,10 +38,9 @@ class DelimitedReader(Reader):
         if not any(map(any, rows)):
             problem = "has a first field that is too long" if any(map(is_row, head)) else "is empty"
             raise InputError(f"{self.name} {problem}. Give a file with one line per entry.")
-        # With commas, one field too many in every line is likelier to be a decimal comma.
-        is_like_r = dialect.separator != "," or next(filter(is_row, head), b"")[:1] == b'"'
+        is_like_r = partial(_is_like_r, next(filter(is_row, head), b""), dialect, hints)
         top = find_top(rows, width, hints, lambda n: text.place(0, above[n] + 1), is_like_r)
-        self._filled = filled_columns(rows, top)
+        self._filled = filled_columns(rows, top, hints)
         self._margin = [at for at in range(top.width) if at not in self._filled]
         self.width, self.skipped_at_top = len(self._filled), top.titles
         self.header = top.header and [top.header[at] for at in self._filled]
@@ -50,7 +50,7 @@ class DelimitedReader(Reader):
             self.notes += ["The header is one name short, so the first column holds row names."]
         details = [f"text separated by {dialect}", text.description]
         self.format = ", ".join(filter(None, [*details, "header" if top.header else "no header"]))
-        self._lines = Lines(Blocks(text, len(start)), dialect, top.width)
+        self._lines = Lines(Blocks(text, len(start)), dialect, top.width, is_wide=hints.is_wide)
         self._has_long_fields = above[-2] >= len(rows)  # then a piece might start inside one
 
     def pieces(self) -> int:
@@ -102,3 +102,14 @@ class DelimitedReader(Reader):
                 f"{self.name} has lines of INDEX:VALUE pairs, as in LDA-C or LIBSVM, which cannot "
                 "be read. Save it with one line per entry, or as Matrix Market."
             )
+
+
+def _is_like_r(first: bytes, dialect: Dialect, hints: Hints, body: list[Row]) -> bool:
+    """Whether rows with one field too many start with row names, as R writes them.
+
+    The field might also come of a decimal comma, or of a space in a label.
+    """
+    if first.startswith(b'"') or dialect.separator == ",":
+        return first.startswith(b'"')
+    counts_rows = [row[0] for row in body] == [str(n + 1) for n in range(len(body))]
+    return hints.is_wide or counts_rows

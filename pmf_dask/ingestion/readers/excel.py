@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from pmf_dask.errors import InputError
@@ -40,12 +41,12 @@ class ExcelReader(Reader):
             raise InputError(f"{self.name} is empty. Name another with --sheet.")
         self._above = sheet.start[0]
         top = find_top(rows[:_ROWS_TO_JUDGE_BY], len(rows[0]), hints, self._row)
-        self._filled = filled_columns(rows, top)
+        self._filled = filled_columns(rows, top, hints)
         self.width, self.skipped_at_top = len(self._filled), top.titles
         self.header = top.header and [top.header[at] for at in self._filled]
         self.format = f"sheet {sheet.name!r}, {'header' if top.header else 'no header'}"
         self._numbers = [n for n in range(top.first, len(rows)) if any(rows[n])]
-        self._rows, self._blank = rows, len(rows) - top.first - len(self._numbers)
+        self._rows, self._first = rows, top.first
 
     def read(self, piece: int, columns: Sequence[int]) -> Iterator[Batch]:
         size = batch_rows(columns)
@@ -53,8 +54,9 @@ class ExcelReader(Reader):
             numbers = self._numbers[first : first + size]
             cells = ([self._rows[n][self._filled[at]] for n in numbers] for at in columns)
             arrays = [pa.array(column, pa.string()) for column in cells]
-            skipped = {} if first else {"blank_lines": self._blank}
-            yield Batch(arrays, partial(self._place, first), skipped)
+            steps = np.diff(numbers, prepend=self._numbers[first - 1] if first else self._first - 1)
+            gaps = np.repeat(np.arange(len(numbers)), steps - 1).tolist()
+            yield Batch(arrays, partial(self._place, first), {"blank_lines": len(gaps)}, gaps=gaps)
 
     def _place(self, first: int, row: int) -> str:
         return self._row(self._numbers[first + row])

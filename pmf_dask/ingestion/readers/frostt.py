@@ -8,7 +8,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from pmf_dask.errors import InputError
-from pmf_dask.ingestion.limits import MAX_ORDER, MAX_ROWS
+from pmf_dask.ingestion.limits import MAX_EMPTY_ROWS, MAX_ORDER, MAX_ROWS
 from pmf_dask.ingestion.readers.base import Batch, Extent, Reader
 from pmf_dask.ingestion.readers.dialect import SPACES, Dialect
 from pmf_dask.ingestion.readers.lines import Blocks, Lines
@@ -37,6 +37,7 @@ class FrosttReader(Reader):
                 f"{self.name}, line {at + 1}: the tensor has {self.width - 1:,} modes, and the "
                 f"limit is {MAX_ORDER}. Merge some of them."
             )
+        self._size = text.size(head)
         self.extents = [Extent(1)] * (self.width - 1)
         self._lines = Lines(Blocks(text, 0), Dialect(SPACES), self.width, "#")
 
@@ -48,7 +49,21 @@ class FrosttReader(Reader):
 
     def sample(self, columns: Sequence[int]) -> Batch | None:
         text = self._lines.sample(columns)
-        return text and self._entries(text, columns)
+        if not text:
+            return None
+        entries = self._entries(text, columns)
+        for at, index in zip(columns, entries.columns, strict=True):
+            if (
+                at < self.width - 1 and self._size is not None
+            ):  # no file has more entries than bytes
+                row = int(index.to_numpy().argmax())
+                if index[row].as_py() > MAX_EMPTY_ROWS + self._size:
+                    raise InputError(
+                        f"{text.place(row)}: the index {index[row]} would leave over "
+                        f"{MAX_EMPTY_ROWS:,} rows empty. Correct it, or give the entries as CSV, "
+                        "which keeps only the rows that occur."
+                    )
+        return entries
 
     def _entries(self, text: Batch, columns: Sequence[int]) -> Batch:
         arrays = [

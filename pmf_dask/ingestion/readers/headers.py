@@ -33,7 +33,11 @@ class Top:
 
 
 def find_top(
-    rows: list[Row], width: int, hints: Hints, place: Callable[[int], str], is_like_r: bool = False
+    rows: list[Row],
+    width: int,
+    hints: Hints,
+    place: Callable[[int], str],
+    is_like_r: Callable[[list[Row]], bool] = lambda body: False,
 ) -> Top:
     """`width` is that of most rows. At least one row is not blank."""
     filled = [n for n, row in enumerate(rows) if any(row)]
@@ -45,11 +49,12 @@ def find_top(
         own = max(width if header is None else len(header), 1)
         return Top(n + (header is not None), header, filled.index(n), own, lacks_corner)
 
-    if hints.header is not False and (n := _clear_header(rows, below, width, hints)) is not None:
-        return top(n, _fitted(rows[n], below[n], width))
+    for search in () if hints.header is False else (_known_header, _clear_header):
+        if (n := search(rows, below, width, hints)) is not None:
+            return top(n, _fitted(rows[n], below[n], width))
     n = next((n for n in below if not _is_title(rows[n], width)), numbers[0])
     header, body = _fitted(rows[n], below[n], width), below[n]
-    if hints.header is not False and is_like_r and _lacks_corner(header, body, width, hints):
+    if hints.header is not False and is_like_r(body) and _lacks_corner(header, body, width, hints):
         return top(n, ["", *header], lacks_corner=True)
     verdict = _is_header(header, body, hints) if hints.header is None else hints.header
     if verdict is None and hints.must_be_sure:
@@ -70,6 +75,28 @@ def find_top(
 
 def is_number(field: str) -> bool:
     return _NUMBER.fullmatch(field) is not None
+
+
+def _known_header(
+    rows: list[Row], below: dict[int, list[Row]], width: int, hints: Hints
+) -> int | None:
+    """The last row with a name that we know, among those at the top that cannot be entries."""
+    known, found = _known_names(hints), None
+    for n, body in below.items():
+        row = _fitted(rows[n], body, width)[:_FIELDS_TO_JUDGE_BY]
+        if len(row) < min(width, _FIELDS_TO_JUDGE_BY) or _is_title(row, width):
+            continue
+        columns = zip(row, zip(*body, strict=True), strict=False)
+        if not any(_is_word(field) and _is_numeric(column) for field, column in columns):
+            break
+        names = {field.casefold() for field in row}
+        if names & known and all(row[1:]) and not any(map(is_number, row)):
+            found = n
+    return found
+
+
+def _known_names(hints: Hints) -> set[str]:
+    return {*VALUE_NAMES, *(name.casefold() for name in hints.names if not name.isdigit())} - {""}
 
 
 def _clear_header(
@@ -156,8 +183,7 @@ def _commented_header(comment: Row, body: list[Row], width: int, hints: Hints) -
     """As numpy.savetxt writes it. Any comment might have that many words, so one must be known."""
     row = [comment[0].lstrip("#% "), *comment[1:]]
     row = row[1:] if len(row) == width + 1 and not row[0] else row
-    known = {*VALUE_NAMES, *(name.casefold() for name in hints.names if not name.isdigit())}
-    is_known = any(field.casefold() in known for field in row if field)
+    is_known = not _known_names(hints).isdisjoint(field.casefold() for field in row)
     return row if len(row) == width and is_known and _is_header(row, body, hints) else None
 
 
@@ -200,9 +226,11 @@ def _is_numeric(column: Sequence[str]) -> bool:
     return 2 * numbers >= len(given) > 0
 
 
-def filled_columns(rows: list[Row], top: Top) -> range:
+def filled_columns(rows: list[Row], top: Top, hints: Hints) -> range:
     """Without the empty, unnamed columns that a stray separator or a sheet's margin adds."""
     own = [row for row in rows[top.first :] if len(row) == top.width]
+    if hints.is_wide and top.header is None and not all(all(row[:-1]) for row in own if any(row)):
+        return range(top.width)  # where empty cells are common, so are empty columns
     own += [top.header] if top.header else []
     used = [at for at, column in enumerate(zip(*own, strict=True)) if any(column)]
     return range(used[0], used[-1] + 1) if used else range(top.width)

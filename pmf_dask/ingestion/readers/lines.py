@@ -78,6 +78,7 @@ class Lines:
     dialect: Dialect
     width: int
     comment: str = ""  # lines that start with this are skipped, whatever they look like
+    is_wide: bool = False
 
     def read(self, piece: int, columns: Sequence[int]) -> Iterator[Batch]:
         """If a piece ends inside quotes it raises `OpenQuoteError`, and `stream` has to serve."""
@@ -128,7 +129,15 @@ class Lines:
             skipped["blank_lines"] += int(np.count_nonzero(~kept))
             arrays = [array.filter(kept) for array in arrays]
         place = partial(self._place, offset, block, [row.number - 1 for row in odd], kept)
-        return Batch(arrays, place, dict(+skipped), notes)
+        gaps = self._gaps(block) if self.is_wide and kept is not None else []
+        return Batch(arrays, place, dict(+skipped), notes, gaps)
+
+    def _gaps(self, block: bytes) -> list[int]:
+        """A line of bare separators is skipped, but it still is a row of a matrix."""
+        delimiter = self.dialect.delimiter.encode()
+        lines = [line for line in block.splitlines() if line.count(delimiter) >= self.width - 1]
+        empty = [n for n, line in enumerate(lines) if line and not line.strip(b' \t"' + delimiter)]
+        return [number - before for before, number in enumerate(empty)]
 
     def _columns(
         self, block: bytes, columns: Sequence[int]

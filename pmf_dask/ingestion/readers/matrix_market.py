@@ -39,7 +39,8 @@ class MatrixMarketReader(Reader):
         fields = 1 if self._is_dense else 2 if self._is_pattern else 3
         blocks = Blocks(text, sum(map(len, head[: at + 1])))
         self._lines = Lines(blocks, Dialect(SPACES), fields, "%")
-        if text.is_seekable and 2 * fields * self._promised > text.file.size + 2**20:
+        size = text.size(head)
+        if size is not None and 2 * fields * self._promised > size + 2**20:
             raise InputError(
                 f"{self.name}, line {at + 1}: the header promises {self._promised:,} entries, too "
                 "many for the file's size. Copy the whole file again, or correct the header."

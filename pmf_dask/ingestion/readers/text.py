@@ -88,6 +88,11 @@ class Text:
                 rows, size = rows + is_row(line), size + len(line)
         return lines
 
+    def size(self, head: list[bytes]) -> int | None:
+        """In bytes, if it is known without reading on."""
+        size = sum(map(len, head))
+        return self.file.size if self.is_seekable else size if size < HEAD_BYTES else None
+
     def rest_of_line(self, stream: IO[bytes]) -> bytes:
         rest = stream.readline(self.longest_line)
         if len(rest) == self.longest_line:

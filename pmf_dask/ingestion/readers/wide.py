@@ -18,6 +18,8 @@ from pmf_dask.ingestion.readers.naming import AxisNames
 from pmf_dask.ingestion.values import MISSING_TEXT, TRUTH_TEXT, Place, plain
 from pmf_dask.storage.labels import label_text, one_array
 
+_MOST_SAMPLED = 1000  # each column has a fixed cost, which a sample would double
+
 
 class WideReader(Reader):
     layout = "wide"
@@ -49,6 +51,8 @@ class WideReader(Reader):
         return self._melt(self._table.stream([*self._down, *self._across]), columns)
 
     def sample(self, columns: Sequence[int]) -> Batch | None:
+        if len(self._across) > _MOST_SAMPLED:
+            return None
         rows = self._table.sample([*self._down, *self._across])
         return rows and next(self._melt([rows], columns))
 
@@ -74,8 +78,11 @@ class WideReader(Reader):
             down = list(map(plain, batch.columns[: len(self._down)]))
             if len(down) == 1:
                 down = [names.distinct(down[0], batch.place)]
-            down = down or [pa.array(np.arange(seen, seen + len(batch)))]
-            seen += len(batch)
+            numbers = np.arange(len(batch))
+            down = down or [
+                pa.array(seen + numbers + np.searchsorted(batch.gaps, numbers, "right"))
+            ]
+            seen += len(batch) + len(batch.gaps)
             values = _of_one_type(batch.columns[len(self._down) :])
             notes = [*batch.notes, *names.notes]
             for first in range(0, max(1, len(batch)), step):
@@ -96,8 +103,8 @@ class WideReader(Reader):
 
 
 def stem(name: str) -> str:
-    """What the names of like columns share: s1 and s2, or 2023 and 2024."""
-    return re.sub(r"[\d.]+", "0", name.casefold())
+    """What the names of like columns share: s1 and s2, 2023 and 2024, or a and b."""
+    return re.sub(r"^[a-z]$", "a", re.sub(r"[\d.]+", "0", name.casefold()))
 
 
 def _label_columns(table: Reader, hints: Hints) -> tuple[list[int], list[int]]:
