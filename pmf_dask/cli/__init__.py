@@ -26,6 +26,8 @@ def main() -> None:
     log.propagate = False
     # Prefect still records its logs. On the console they would repeat ours, with tracebacks.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    # Arrow's allocator would reserve 1 GiB of addresses at once, which fails under `ulimit -v`.
+    os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "64MiB")
     # Leave through the `finally` blocks, which close a cluster that we started.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
