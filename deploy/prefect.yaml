@@ -18,9 +18,6 @@ definitions:
       name: pmf-dask
       job_variables:
         env:
-          # A retry resumes from the last checkpoint, and reuses whatever is finished.
-          PREFECT_FLOWS_DEFAULT_RETRIES: "2"
-          PREFECT_FLOWS_DEFAULT_RETRY_DELAY_SECONDS: "120"
           PREFECT_LOGGING_EXTRA_LOGGERS: pmf_dask
 
 deployments:
@@ -37,6 +34,10 @@ deployments:
         scheduler: "{{ $PMF_SCHEDULER }}"
         model: vbmf
         holdout: 0.05
+        warm_start: true
+        max_baseline_ratio: 1.0
+        max_published_ratio: 1.02
+        keep: 7
 
   - <<: *deployment
     name: weekly
@@ -51,3 +52,6 @@ deployments:
         scheduler: "{{ $PMF_SCHEDULER }}"
         model: bpmf
         holdout: 0.05
+        max_baseline_ratio: 1.0
+        max_published_ratio: 1.02
+        keep: 4

@@ -2,6 +2,7 @@
 
 from . import quiet as quiet  # must come before Prefect is imported
 from .factorize import factorize, launch
+from .notices import announce_publication as announce_publication
 from .selection import select_rank
 
 __all__ = ["factorize", "launch", "select_rank"]

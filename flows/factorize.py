@@ -1,28 +1,26 @@
-"""The main job: ingest, fit, check the gates, publish."""
+"""The main job: ingest, fit, diagnose, check the gates, publish, score and tidy up."""
 
-import hashlib
-import json
+import logging
 import os
-from contextlib import nullcontext
 from typing import Any
 
-from distributed import Client
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 
-from pmf_dask import fitting, plan
-from pmf_dask.engine.cluster import connect
-from pmf_dask.errors import GateError, InputError
-from pmf_dask.gates import failures
-from pmf_dask.ingestion import pipeline
-from pmf_dask.ingestion.options import IngestOptions
-from pmf_dask.options import ClusterOptions, FitOptions, GateOptions, RunOptions
+from pmf_dask import config
+from pmf_dask.engine.cluster import LazyCluster
+from pmf_dask.errors import InputError, is_passing
+from pmf_dask.options import ClusterOptions, RunOptions
 from pmf_dask.progress import show_progress
-from pmf_dask.results.run import Run
-from pmf_dask.storage import publication
+from pmf_dask.publishing import pointer, retention
+from pmf_dask.publishing.stages import Stages, check
 from pmf_dask.storage.dataset import DatasetReader
-from pmf_dask.storage.manifest import JOB
+from pmf_dask.storage.publication import published
 from pmf_dask.storage.store import Location, Store
+
+from . import notices
+
+log = logging.getLogger(__name__)
 
 
 @flow(name="pmf-dask", persist_result=False)
@@ -31,13 +29,24 @@ def factorize(source: str, out: str, options: RunOptions | None = None) -> str:
 
     Both are named after what they are made from, so a repeat reuses or resumes them.
     """
-    options, folder = options or RunOptions(), Store.at(out)
-    _check(source, folder, options)
-    with connect(**dict(options.part(ClusterOptions))) as client:
-        dataset = ingest(source, folder, options.part(IngestOptions), client)
-        run = fit(dataset, folder, options.part(FitOptions), client)
-    gate(run, options.part(GateOptions))
-    publish(folder, run)
+    options = options or RunOptions()
+    patiently: dict[str, Any] = {
+        "retries": options.retries,
+        "retry_delay_seconds": config.seconds("retry-delay"),
+        "retry_condition_fn": _is_worth_another_try,
+    }
+    with LazyCluster(options.part(ClusterOptions)) as cluster:
+        stages = Stages(check(source, out, options), options, cluster)
+        data = ingest.with_options(**patiently)(stages, source)
+        check_columns(stages, data)
+        run = fit.with_options(**patiently)(stages, data)
+        baseline = diagnose.with_options(**patiently)(stages, data, run)
+        gate.with_options(**patiently)(stages, data, run, baseline)
+        is_published = publish.with_options(**patiently)(stages, run)
+        if is_published and (options.predict or options.recommend):
+            score.with_options(**patiently)(stages, run)
+    if is_published and options.keep:
+        prune(stages, options.keep)
     return run.url
 
 
@@ -45,46 +54,60 @@ def launch(source: Location, out: Location, options: RunOptions) -> str:
     """Run the flow in this process, but refuse bad options before waiting for a server."""
     if not isinstance(source, str | os.PathLike):
         raise InputError("The flow reads files. Save the data, or call ingest and fit instead.")
-    _check(os.fspath(source), Store.at(out), options)
+    check(os.fspath(source), os.fspath(out), options)
     return factorize(os.fspath(source), os.fspath(out), options)
 
 
-@task(cache_policy=NO_CACHE)
-def ingest(source: str, folder: Store, options: IngestOptions, client: Client) -> Store:
-    dataset = folder / "datasets" / _name(pipeline.recipe_of(source, options))
-    pipeline.ingest(source, dataset, options, client)
-    return dataset
+def _is_worth_another_try(task: Any, run: Any, state: Any) -> bool:
+    if worth := is_passing(state.data):
+        log.warning("%s Trying again.", state.data)
+    return worth
 
 
-@task(cache_policy=NO_CACHE)
-def fit(dataset: Store, folder: Store, options: FitOptions, client: Client) -> Store:
-    data = DatasetReader.open(dataset.url)
-    run = folder / "runs" / _name(plan.make_plan(options, data).recipe)
-    with show_progress() as report:
-        fitting.fit(data, run, options, nullcontext(client), report)
-    return run
+stage = task(cache_policy=NO_CACHE)
 
 
-@task(cache_policy=NO_CACHE)
-def gate(run: Store, options: GateOptions) -> None:
-    summary = Run(run.url).summary()
-    if found := failures(summary, options):
-        raise GateError(f"The run {run} is not published. {' '.join(found)}", summary)
+@stage
+def ingest(stages: Stages, source: str) -> DatasetReader:
+    return stages.ingest(source)
 
 
-@task(cache_policy=NO_CACHE)
-def publish(folder: Store, run: Store) -> None:
-    publication.publish(folder, run)
+@stage
+def check_columns(stages: Stages, data: DatasetReader) -> None:
+    stages.check_columns(data)
 
 
-def _check(source: str, folder: Store, options: RunOptions) -> None:
-    plan.check(options.part(FitOptions))
-    pipeline.understand(source, options.test, options.part(IngestOptions))
-    if options.max_rmse is not None and options.holdout is None and options.test is None:
-        raise InputError("--max-rmse needs held-out cells. Add --holdout 0.1, or --test.")
-    if folder.get(JOB) is not None or (folder.is_local and os.path.isfile(folder.url)):
-        raise InputError(f"{folder} is a file or a single store. Give the flow a folder as --out.")
+@stage
+def fit(stages: Stages, data: DatasetReader) -> Store:
+    with show_progress() as show, notices.progress_artifact(show) as report:
+        return stages.fit(data, report)
 
 
-def _name(recipe: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16] + ".zarr"
+@stage
+def diagnose(stages: Stages, data: DatasetReader, run: Store) -> float | None:
+    baseline = stages.diagnose(data, run)
+    notices.summary_artifacts(stages.summary(run), baseline)
+    return baseline
+
+
+@stage
+def gate(stages: Stages, data: DatasetReader, run: Store, baseline: float | None) -> None:
+    stages.gate(data, run, baseline)
+
+
+@stage
+def publish(stages: Stages, run: Store) -> bool:
+    if moved := pointer.publish(stages.folder, run, stages.began):
+        notices.announce_publication(stages.folder.store, moved)
+    return published(stages.folder.store) == run
+
+
+@stage
+def score(stages: Stages, run: Store) -> None:
+    if written := stages.score(run):
+        notices.announce("scored", stages.folder.store, {"run": run.url} | written)
+
+
+@stage
+def prune(stages: Stages, keep: int) -> None:
+    retention.prune(stages.folder, keep, stages.began)

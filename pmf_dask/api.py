@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
 
 from pmf_dask import fitting, verification
 from pmf_dask.engine.cluster import connect, embedded_capacities
-from pmf_dask.errors import unknown_name
+from pmf_dask.errors import InputError, unknown_name
 from pmf_dask.ingestion import pipeline
 from pmf_dask.ingestion.options import IngestOptions
-from pmf_dask.options import ClusterOptions, FitOptions, M, RunOptions, validated
+from pmf_dask.options import (
+    ClusterOptions,
+    EntryOptions,
+    FitOptions,
+    M,
+    RecommendOptions,
+    RunOptions,
+    validated,
+)
 from pmf_dask.progress import show_progress
+from pmf_dask.publishing import pointer
+from pmf_dask.publishing.folder import Folder
+from pmf_dask.reporting.page import PageFile, render
+from pmf_dask.results.baseline import baseline_rmse
 from pmf_dask.results.predict import COLUMNS, predict_tables
-from pmf_dask.results.run import Run
+from pmf_dask.run_handle import Run
 from pmf_dask.selection.search import select_rank as select_rank
+from pmf_dask.serving import export as exporting
+from pmf_dask.serving import fold_in as folding
+from pmf_dask.serving import recommend as lists
+from pmf_dask.serving.entries import dataset_of
 from pmf_dask.storage.dataset import Dataset, DatasetReader
 from pmf_dask.storage.run import RunReader
 from pmf_dask.storage.store import Location, Store
@@ -24,6 +42,10 @@ if TYPE_CHECKING:
     from distributed import Client
 
     from pmf_dask.ingestion.sources import Source
+
+
+class _NoOptions(BaseModel):
+    pass
 
 
 def ingest(
@@ -55,8 +77,8 @@ def fit(
 ) -> Run:
     """Fit a model and store the run at `out`. Repeating the call resumes or reuses the run.
 
-    Options: model, method, rank, absent, sweeps, warmup, chains, seed, set (a dict); and without
-    a client, scheduler, cluster, or workers, threads and memory_limit.
+    Options: model, method, rank, absent, sweeps, warmup, chains, seed, init, set (a dict); and
+    without a client, scheduler, cluster, or workers, threads and memory_limit.
     """
     own, cluster = _split(FitOptions, options, client)
     with show_progress() as report:
@@ -88,10 +110,82 @@ def predict(
         return file.write(tables, exact_labels)
 
 
+def recommend(
+    run: Location,
+    out: Location,
+    *,
+    for_: Source | None = None,
+    candidates: Source | None = None,
+    exact_labels: bool = False,
+    client: Client | None = None,
+    **options: Any,
+) -> int:
+    """Write top lists to a Parquet or CSV file, and return its rows. See `Run.recommend`."""
+    own, cluster = _split(RecommendOptions, options, client)
+    reader, file = RunReader.open(run), TableFile(out, lists.COLUMNS)
+    with cluster as client:
+        tables = lists.recommend_tables(reader, own, for_, candidates, client)
+        return file.write(tables, exact_labels)
+
+
+def fold_in(
+    run: Location,
+    entries: Source,
+    out: Location,
+    *,
+    mode: str,
+    overwrite: bool = False,
+    client: Client | None = None,
+    **options: Any,
+) -> Run:
+    """Store at `out` a run whose `mode` has the rows of `entries`, with all else as in `run`.
+
+    Options: those of `ingest` that say how to read a source, and those of a cluster.
+    """
+    own, cluster = _split(IngestOptions, options, client, EntryOptions)
+    folding.fold_in(RunReader.open(run), entries, mode, Store.at(out), own, cluster, overwrite)
+    return Run(out)
+
+
+def export(run: Location, out: Location) -> dict[str, Any]:
+    """Write MODE.parquet for each mode in the folder `out`. Returns what `--json` prints."""
+    return exporting.export(RunReader.open(run), Store.at(out))
+
+
+def report(
+    run: Location,
+    out: Location,
+    *,
+    dataset: Location | None = None,
+    client: Client | None = None,
+    **options: Any,
+) -> None:
+    """Write one HTML page about a run. `dataset` says where its data set is, if it has moved."""
+    _, cluster = _split(_NoOptions, options, client)
+    reader, file, data, baseline = RunReader.open(run), PageFile(out), None, None
+    with suppress(InputError) if dataset is None else nullcontext():
+        data = dataset_of(reader, dataset)
+    if data and reader.manifest.summary["heldout"]:
+        with cluster as client:
+            baseline = baseline_rmse(client, reader, data)
+    file.write(render(reader, data, baseline))
+
+
+def publish(run: Location, to: Location) -> dict[str, Any]:
+    """Point the `latest.json` of the folder `to` at a run, whatever the gates would say."""
+    store, folder = RunReader.open(run).store, Folder.at(to)
+    if moved := pointer.publish(folder, store):
+        from pmf_dask.flows import announce_publication  # Prefect takes seconds to import
+
+        announce_publication(folder.store, moved)
+    return {"run": store.url, "folder": folder.store.url, "published": True, "changed": bool(moved)}
+
+
 def run(source: Location, out: Location, **options: Any) -> Run:
     """Run the Prefect flow: ingest, fit, check the gates, and publish in the folder `out`.
 
-    Options: those of `ingest` and `fit`, require and max_rmse.
+    Options: the flags of `pmf-dask run`. Returns the fitted run, which a newer publication may
+    have kept from being published.
     """
     from pmf_dask.flows import launch  # Prefect takes seconds to import
 
@@ -119,10 +213,13 @@ def memory_plan(
 
 
 def _split(
-    kind: type[M], options: dict[str, Any], client: Client | None
+    kind: type[M],
+    options: dict[str, Any],
+    client: Client | None,
+    offered: type[BaseModel] | None = None,
 ) -> tuple[M, AbstractContextManager[Client]]:
     """A verb's own options, and the cluster that the others describe."""
-    known = [*kind.model_fields, *ClusterOptions.model_fields]
+    known = [*(offered or kind).model_fields, *ClusterOptions.model_fields]
     for name in options:
         if name not in known:
             raise unknown_name("option", name, known)

@@ -6,13 +6,14 @@ from typing import Literal
 
 from pmf_dask.errors import InputError
 
-Duration = Literal["worker-wait", "store-wait", "claim-lease", "checkpoint-interval"]
+Duration = Literal["worker-wait", "store-wait", "claim-lease", "checkpoint-interval", "retry-delay"]
 
 _DEFAULT_SECONDS: dict[Duration, float] = {
     "worker-wait": 120,  # for a cluster that has no usable worker
     "store-wait": 120,  # for a bucket that does not answer
     "claim-lease": 20,  # a job that shows no sign of life for this long has lost its store
     "checkpoint-interval": 2,  # the least work between checkpoints
+    "retry-delay": 30,  # before the flow tries a stage again
 }
 
 

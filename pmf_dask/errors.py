@@ -17,12 +17,21 @@ class FitError(RuntimeError):
     """A fit stopped early. Its last good checkpoint is kept."""
 
 
+class DivergenceError(FitError):
+    """The numbers went wrong, and would again."""
+
+
 class GateError(RuntimeError):
     """A run was fitted but not published, because it failed a gate."""
 
     def __init__(self, message: str, summary: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.summary = summary or {}  # of the run
+
+
+def is_passing(error: object) -> bool:
+    """Whether another try may succeed: the trouble is with the cluster or the store."""
+    return isinstance(error, FitError | OSError) and not isinstance(error, DivergenceError)
 
 
 def unknown_name(

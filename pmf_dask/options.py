@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterable, Mapping
+from datetime import date
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
 from pmf_dask.engine.options import ClusterOptions
 from pmf_dask.errors import InputError, unknown_name
@@ -14,6 +15,25 @@ from pmf_dask.ingestion.options import IngestOptions
 
 MAX_RANK = 512
 M = TypeVar("M", bound=BaseModel)
+
+
+def _as_text(given: Any) -> Any:
+    if isinstance(given, os.PathLike):
+        return os.fspath(given)
+    return str(given) if isinstance(given, int | float | date) else given
+
+
+def _from_pairs(given: Any) -> Any:
+    if not isinstance(given, list | tuple):
+        return given
+    for pair in given:
+        if "=" not in str(pair):
+            raise ValueError(f"{pair!r} has no value. Write it as KEY=VALUE")
+    return dict(str(pair).split("=", 1) for pair in given)
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+_FROM_PAIRS = BeforeValidator(_from_pairs)
 
 
 class FitOptions(BaseModel):
@@ -40,25 +60,58 @@ class FitOptions(BaseModel):
         None, ge=1, description="By default 2 for Gibbs. VB and MAP keep the best of their starts."
     )
     seed: int = Field(0, ge=0, description="The same seed gives the same bits.")
-    init: str | None = Field(
+    init: Text | None = Field(
         None, description="A run to start from. Rows are matched by label, and the rank is its own."
     )
-    set: dict[str, Any] = Field({}, description="Further settings of the model, each KEY=VALUE.")
+    set: Annotated[dict[str, Any], _FROM_PAIRS] = Field(
+        {}, description="Further settings of the model, each KEY=VALUE."
+    )
 
-    @field_validator("init", mode="before")
-    @classmethod
-    def _as_path(cls, given: Any) -> Any:
-        return os.fspath(given) if isinstance(given, os.PathLike) else given
 
-    @field_validator("set", mode="before")
-    @classmethod
-    def _from_pairs(cls, given: Any) -> Any:
-        if not isinstance(given, list | tuple):
-            return given
-        for pair in given:
-            if "=" not in str(pair):
-                raise ValueError(f"{pair!r} has no value. Write it as KEY=VALUE")
-        return dict(str(pair).split("=", 1) for pair in given)
+class RecommendOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    top: int = Field(10, ge=1, description="The length of each list.")
+    mode: Text | None = Field(
+        None, description="The mode whose labels the lists are made of. By default the second."
+    )
+    fix: Annotated[dict[str, Text], _FROM_PAIRS] = Field(
+        {}, description="For a tensor, the label that a mode is held at, each as MODE=LABEL."
+    )
+    score: Literal["mean", "lower", "upper", "thompson"] = Field(
+        "mean", description="What to rank by. The bounds are those of the signal."
+    )
+    level: float = Field(0.9, gt=0, lt=1, description="The probability between the two bounds.")
+    seed: int = Field(0, ge=0, description="For Thompson draws.")
+    dataset: Text | None = Field(None, description="The run's data set, if it has moved.")
+
+
+def only(kind: type[BaseModel], name: str, fields: Iterable[str]) -> type[BaseModel]:
+    """A model with some of another's fields, for a command's flags. It checks nothing more."""
+    chosen: dict[str, Any] = {
+        n: (f.annotation, f) for n, f in kind.model_fields.items() if n in fields
+    }
+    return create_model(name, **chosen)
+
+
+# How to read entries that come later. What is done to them is the run's to say.
+EntryOptions = only(
+    IngestOptions,
+    "EntryOptions",
+    {
+        "modes",
+        "value",
+        "weight",
+        "layout",
+        "duplicates",
+        "replicates",
+        "header",
+        "separator",
+        "encoding",
+        "sheet",
+        "decimal",
+    },
+)
 
 
 class GateOptions(BaseModel):
@@ -70,9 +123,28 @@ class GateOptions(BaseModel):
     max_rmse: float | None = Field(
         None, gt=0, description="The largest held-out RMSE that is published."
     )
+    max_baseline_ratio: float | None = Field(
+        None, gt=0, description="The same, as a multiple of the RMSE of biases alone."
+    )
+    max_published_ratio: float | None = Field(
+        None, gt=0, description="The same, as a multiple of the published run's on the same cells."
+    )
+    allow_new_columns: bool = Field(
+        False, description="Go on although the modes or the value have other names than before."
+    )
 
 
-class RunOptions(ClusterOptions, GateOptions, FitOptions, IngestOptions):
+class FlowOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    warm_start: bool = Field(False, description="Start from the published run, if it suits.")
+    retries: int = Field(2, ge=0, description="Of a stage that the cluster or the store failed.")
+    predict: Text | None = Field(None, description="Cells to predict with the published run.")
+    recommend: int | None = Field(None, ge=1, description="Write top lists of this length with it.")
+    keep: int | None = Field(None, ge=1, description="Delete all but this many runs.")
+
+
+class RunOptions(ClusterOptions, FlowOptions, GateOptions, FitOptions, IngestOptions):
     """Everything that the flow takes besides its source and its folder."""
 
     def part(self, kind: type[M]) -> M:

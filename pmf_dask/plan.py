@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pmf_dask.engine.schedule import Schedule
@@ -47,12 +47,16 @@ def digest(recipe: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
 
 
+def unbatched(request: Request) -> Request:
+    """SVI's state is that of VB, which takes new rows all at once."""
+    return replace(request, method="vb") if request.method == "svi" else request
+
+
 def model_of(preset: str, state: RunState) -> Model:
-    """A finished run's model. Where its state came from batches, it now takes all rows at once."""
+    """A finished run's model, for fold-in."""
     request, facts = dict(state.request), dict(state.facts)
-    request["method"] = request["method"].replace("svi", "vb")
     request["settings"], facts["shape"] = Settings(**request["settings"]), tuple(facts["shape"])
-    return PRESETS[preset].build(Request(**request), DataFacts(**facts))
+    return PRESETS[preset].build(unbatched(Request(**request)), DataFacts(**facts))
 
 
 def check(options: FitOptions) -> tuple[str, Settings]:

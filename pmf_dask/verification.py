@@ -15,7 +15,7 @@ from pmf_dask.storage.dataset import REPLICATES, DatasetManifest, DatasetReader
 from pmf_dask.storage.manifest import kind_of
 from pmf_dask.storage.packets import Packet
 from pmf_dask.storage.publication import resolve
-from pmf_dask.storage.run import RunReader
+from pmf_dask.storage.run import RunReader, split_key
 from pmf_dask.storage.state import read_kept
 from pmf_dask.storage.store import Store
 
@@ -61,10 +61,8 @@ def verify(location: Store, client: Client | None) -> dict[str, Any]:
 
 
 def _run_part(key: str, checksum: str) -> _Part:
-    path, is_chunk, corner = key.rpartition("@")
-    if is_chunk and corner.replace(",", "").isdigit():  # a mode's name may hold an @ too
-        return _Part(path, checksum, tuple(map(int, corner.split(","))))
-    return _Part(key, checksum)
+    path, corner = split_key(key)
+    return _Part(path, checksum, corner)
 
 
 def _dataset_parts(manifest: DatasetManifest) -> Iterator[_Part]:

@@ -37,5 +37,6 @@ def test_links_lead_somewhere():
 
 def test_the_public_names():
     verbs = {"fit", "ingest", "memory_plan", "open_run", "predict", "run", "select_rank", "verify"}
+    verbs |= {"export", "fold_in", "publish", "recommend", "report"}
     assert set(pmf.__all__) == verbs | {"Dataset", "Run", "FitError", "GateError", "InputError"}
     assert all(callable(getattr(pmf, name)) for name in pmf.__all__)

@@ -1,12 +1,18 @@
-"""The Prefect flow, through the real command and Prefect's temporary server."""
+"""The Prefect flow, through the real command."""
 
 import json
 import os
 import subprocess
+import sys
+from pathlib import Path
 
+import httpx
+import pandas as pd
 import pytest
 
 import pmf_dask as pmf
+from deploy.local_stack import free_ports
+from tests.operations.rig import wait_until
 from tests.runs import COMMAND, command, ratings, summary_of
 
 
@@ -26,6 +32,7 @@ def test_the_demo_publishes_a_stable_run_and_prints_json_last(environment, tmp_p
     )
     assert done.returncode == 0, done.stdout
     summary = json.loads(done.stdout.splitlines()[-1])
+    assert "Verdict: predictions-stable" in Path(summary["report"]).read_text("utf-8")
     assert (summary["verdict"], summary["effective_rank"]) == ("predictions-stable", 5)
     assert summary["heldout"]["rmse"] < 0.56
     pointer = json.loads((tmp_path / "latest.json").read_text())
@@ -34,26 +41,106 @@ def test_the_demo_publishes_a_stable_run_and_prints_json_last(environment, tmp_p
     )
 
 
+@pytest.fixture(scope="module")
+def server(environment):
+    """A Prefect server. Yields its client, and the environment of a job that reports to it."""
+    (port,) = free_ports(1)
+    line = f"-m prefect server start --host 127.0.0.1 --port {port} --no-ui --analytics-off"
+    quiet = environment | {"DO_NOT_TRACK": "1"}
+    with (
+        subprocess.Popen([sys.executable, *line.split()], env=quiet) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}/api", trust_env=False, timeout=60) as api,
+    ):
+
+        def answers():
+            try:
+                return api.get("/health").is_success
+            except httpx.TransportError:
+                return False
+
+        try:
+            wait_until(answers, "the Prefect server")
+            yield api, environment | {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
+        finally:
+            process.terminate()
+
+
+def files_in(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
 @pytest.mark.slow
-def test_gates_reuse_and_changed_input(environment, tmp_path):
+def test_four_nights_of_a_scheduled_job(server, tmp_path):
+    (api, environment), job = server, tmp_path / "job"
     here = {"cwd": tmp_path, "env": environment}
     (tmp_path / "job.toml").write_text(
-        "holdout = 0.1\nrank = 9\nmax-rmse = 0.5\n[set]\ndraws = 60\n"
+        "holdout = 0.1\nrank = 9\nmax-rmse = 0.5\nwarm-start = true\nkeep = 2\nrecommend = 3\n"
+        "predict = 'ratings.csv'\n[set]\ndraws = 60\n"
     )
     run = ["run", "ratings.csv", "--out", "job", "--config", "job.toml", "--rank", 3]
-    ratings().to_csv(tmp_path / "ratings.csv", index=False)
+    frame = ratings().rename(columns={"user": "<b>*user*"})
+    frame[100:].to_csv(tmp_path / "ratings.csv", index=False)
     first = summary_of(*run, **here)
     assert (first["rank"], first["draws"], first["published"]) == (3, 60, True)
-    pointer = (tmp_path / "job/latest.json").read_text()
-    assert summary_of(*run, **here) == first
+    (scores,) = job.glob("scores/*")
+    assert pd.read_parquet(scores / "recommendations.parquet").position.max() == 3
+    assert len(pd.read_parquet(scores / "predictions.parquet")) == len(frame) - 100
 
-    ratings(noise=1.0).to_csv(tmp_path / "ratings.csv", index=False)
-    refused = command(*run, "--sweeps", 30, "--json", **here)
+    frame.to_csv(tmp_path / "ratings.csv", index=False)
+    second = summary_of(*run, **here)
+    assert (second["init"]["run"], second["published"]) == (first["run"], True)
+    before = files_in(job)
+    assert summary_of(*run, "--scheduler", f"127.0.0.1:{free_ports(1)[0]}", **here) == second
+    assert files_in(job) == before
+    pointer = (job / "latest.json").read_text()
+
+    frame.assign(rating=ratings(noise=1.0).rating).to_csv(tmp_path / "ratings.csv", index=False)
+    refused = command(*run, "--sweeps", 10, "--json", **here)
     assert (refused.returncode, json.loads(refused.stdout)["published"]) == (3, False)
     assert all(word in refused.stderr for word in ("--require", "--max-rmse"))
+    assert Path(json.loads(refused.stdout)["report"]).exists()
 
     (tmp_path / "ratings.csv").write_text("user,item,rating\n1,1,3\n1,2,inf\n")
     bad = command(*run, **here)
     assert (bad.returncode, "line 3" in bad.stderr) == (2, True)
     assert "Traceback" not in refused.stderr + bad.stderr
-    assert (tmp_path / "job/latest.json").read_text() == pointer
+    assert (job / "latest.json").read_text() == pointer
+
+    assert summary_of("publish", first["run"], "--to", "job", **here)["changed"]
+    assert pmf.open_run(job).summary()["run"] == first["run"]
+
+    def publications():
+        wanted = {"filter": {"event": {"name": ["pmf-dask.run.published"]}, "order": "ASC"}}
+        return [
+            event["payload"]["run"]
+            for event in api.post("/events/filter", json=wanted).json()["events"]
+        ]
+
+    wait_until(lambda: len(publications()) >= 3, "three events")
+    assert publications() == [first["run"], second["run"], first["run"]]
+    states = [
+        own["state_type"]
+        for own in api.post("/flow_runs/filter", json={"sort": "START_TIME_ASC"}).json()
+    ]
+    assert states == ["COMPLETED"] * 3 + ["FAILED"] * 2
+    artifacts = {own["key"]: own["data"] for own in api.post("/artifacts/filter", json={}).json()}
+    assert artifacts["pmf-dask-progress"] == 100
+    assert "prediction_r_hat_90" in artifacts["pmf-dask-diagnostics"]
+    assert "&#60;b&#62;&#42;user&#42;" in artifacts["pmf-dask-summary"]
+
+
+@pytest.mark.slow
+def test_a_stage_that_the_store_fails_is_tried_again(server, tmp_path):
+    ratings().to_csv(tmp_path / "ratings.csv", index=False)
+    (tmp_path / "job").mkdir()
+    (obstacle := tmp_path / "job/reports").write_text("a file where a folder belongs")
+    line = [*COMMAND, "run", "ratings.csv", "--out", "job", "--model", "vbmf", "--retries", "50"]
+    environment = server[1] | {"DASK_PMF_DASK__RETRY_DELAY": "1s"}
+    with subprocess.Popen(
+        line, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
+    ) as job:
+        assert any("Trying again" in text for text in job.stderr)
+        obstacle.unlink()
+        assert "Traceback" not in job.stderr.read()
+    assert job.returncode == 0
+    assert pmf.open_run(tmp_path / "job").summary()["verdict"] == "converged"

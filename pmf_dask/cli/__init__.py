@@ -12,6 +12,7 @@ from pmf_dask.errors import FitError, GateError, InputError
 
 # isort: split
 # Importing these adds their commands, which are listed in this order.
+from pmf_dask.cli import results as results  # isort: skip
 from pmf_dask.cli import selection as selection  # isort: skip
 from pmf_dask.cli import operations as operations  # isort: skip
 

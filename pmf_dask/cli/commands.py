@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import typer
 
 import pmf_dask as pmf
-from pmf_dask.cli.app import Json, Out, Overwrite, RunPath, Source, app
+from pmf_dask.cli.app import Json, Out, Overwrite, Source, app
 from pmf_dask.cli.flags import given, read_config, with_flags
 from pmf_dask.cli.printing import show
 from pmf_dask.ingestion.options import IngestOptions
-from pmf_dask.options import ClusterOptions, FitOptions, GateOptions
+from pmf_dask.options import ClusterOptions, FitOptions, FlowOptions, GateOptions
 
 
 @app.command()
@@ -31,7 +31,7 @@ def demo(out: Out = "pmf-demo", as_json: Json = False, **options: Any) -> None:
 
 
 @app.command()
-@with_flags(IngestOptions, FitOptions, GateOptions, ClusterOptions)
+@with_flags(IngestOptions, FitOptions, GateOptions, FlowOptions, ClusterOptions)
 def run(
     source: Source,
     out: Out,
@@ -70,39 +70,6 @@ def fit(
 
 
 @app.command()
-@with_flags(ClusterOptions)
-def predict(
-    run: RunPath,
-    cells: Annotated[str, typer.Argument(help="A table with a column for each mode.")],
-    out: Annotated[str, typer.Option(help="A .parquet or .csv file.")],
-    level: Annotated[float, typer.Option(help="The probability that an interval holds.")] = 0.9,
-    unknown: Annotated[
-        str, typer.Option(metavar="prior|drop|error", help="For labels unseen in training.")
-    ] = "prior",
-    modes: Annotated[
-        str | None, typer.Option(help="The columns of CELLS, if not named after the modes.")
-    ] = None,
-    exact_labels: Annotated[
-        bool, typer.Option("--exact-labels", help="In CSV, leave formula-like labels unguarded.")
-    ] = False,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    """Predict cells, with intervals."""
-    rows = pmf.predict(
-        run,
-        cells,
-        out,
-        level=level,
-        unknown=unknown,
-        modes=modes.split(",") if modes else None,
-        exact_labels=exact_labels,
-        **given(options),
-    )
-    show({"out": out, "rows": rows}, as_json)
-
-
-@app.command()
 def info(
     path: Annotated[str, typer.Argument(help="A data set, a run or a flow's folder.")],
     as_json: Json = False,
@@ -137,9 +104,12 @@ def models(as_json: Json = False) -> None:
 
 def _run_flow(source: str, out: str, options: dict[str, Any], as_json: bool) -> None:
     try:
-        summary = pmf.run(source, out, **options).summary()
+        fitted = pmf.run(source, out, **options)
     except pmf.GateError as error:
         print(f"Error: {error}", file=sys.stderr, flush=True)
         show(error.summary | {"published": False}, as_json)
         raise
-    show(summary | {"published": True}, as_json)
+    from pmf_dask.publishing.folder import Folder
+    from pmf_dask.publishing.stages import flow_summary
+
+    show(flow_summary(Folder.at(out), fitted), as_json)

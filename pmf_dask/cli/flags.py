@@ -53,6 +53,7 @@ def read_config(path: Path) -> dict[str, Any]:
 def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     declared = field.annotation
     kind: Any = get_args(declared)[0] if type(None) in get_args(declared) else declared
+    kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
     metavar = None
     if get_origin(kind) is Literal:
         kind, metavar = str, "|".join(get_args(kind))
@@ -60,7 +61,7 @@ def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
         # A list that is empty by default is a flag to repeat; any other is split at commas.
         kind = str if field.default is None else list[str]
     text = field.description or ""
-    if field.default not in (None, [], {}):
+    if field.default not in (None, [], {}) and field.default is not False:
         text += f" The default is {field.default}."
     option = typer.Option(help=text, metavar=metavar, show_default=False, rich_help_panel=panel)
     return inspect.Parameter(

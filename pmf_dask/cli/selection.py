@@ -3,27 +3,22 @@
 from typing import Annotated, Any, TypeVar
 
 import typer
-from pydantic import create_model
 
 from pmf_dask.cli.app import Json, app
 from pmf_dask.cli.flags import given, with_flags
 from pmf_dask.cli.printing import show
 from pmf_dask.diagnostics.theory import coefficients
 from pmf_dask.errors import InputError
-from pmf_dask.options import ClusterOptions, FitOptions
+from pmf_dask.options import ClusterOptions, FitOptions, only
 from pmf_dask.selection.options import SelectionOptions
 
 N = TypeVar("N", int, float)
 
-_FIT_FIELDS: dict[str, Any] = {
-    name: (field.annotation, field)
-    for name, field in FitOptions.model_fields.items()
-    if name not in ("rank", "init")
-}
+_FIT_FLAGS = only(FitOptions, "FitOptions", FitOptions.model_fields.keys() - {"rank", "init"})
 
 
 @app.command()
-@with_flags(SelectionOptions, create_model("FitOptions", **_FIT_FIELDS), ClusterOptions)
+@with_flags(SelectionOptions, _FIT_FLAGS, ClusterOptions)
 def select_rank(
     dataset: Annotated[str, typer.Argument(help="What `ingest` wrote.")],
     out: Annotated[str, typer.Option(help="A folder for the runs: a path or a URL.")],

@@ -14,6 +14,7 @@ from distributed.system import MEMORY_LIMIT
 
 from pmf_dask.engine.configured import start_configured
 from pmf_dask.engine.memory import USABLE_SHARE, Capacity, size
+from pmf_dask.engine.options import ClusterOptions
 from pmf_dask.errors import InputError
 from pmf_dask.workers.tasks import PROCESS_BYTES
 from pmf_dask.workers.vetting import vet, vet_scheduler
@@ -72,6 +73,26 @@ def connect(
             with suppress(SetbackError):  # a worker that is leaving does no harm
                 vet(watch, list(watch.workers()))
         yield client
+
+
+class LazyCluster(ExitStack):
+    """Connects when first used, and anew after a failure, which may have been the cluster's."""
+
+    def __init__(self, options: ClusterOptions) -> None:
+        super().__init__()
+        self._options = options
+        self._client: Client | None = None
+
+    @contextmanager
+    def use(self) -> Iterator[Client]:
+        client = self._client or self.enter_context(connect(**dict(self._options)))
+        self._client = client
+        try:
+            yield client
+        except Exception:
+            self._client = None
+            self.close()
+            raise
 
 
 def embedded_capacities(

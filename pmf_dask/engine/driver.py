@@ -22,7 +22,7 @@ from pmf_dask.engine.residence import Problem
 from pmf_dask.engine.schedule import Schedule
 from pmf_dask.engine.sweep import NotFiniteError
 from pmf_dask.engine.team import LEADER
-from pmf_dask.errors import FitError
+from pmf_dask.errors import DivergenceError, FitError
 from pmf_dask.storage.checkpoints import Chain, Checkpoint, History, Snapshot
 from pmf_dask.storage.packets import DamagedPacketError, Packet, read_packet
 from pmf_dask.storage.store import Store, access_error
@@ -75,7 +75,7 @@ class Driver:
                 except (SetbackError, DamagedPacketError) as error:
                     self._recover(error)
         except NotFiniteError as error:
-            raise FitError(
+            raise DivergenceError(
                 f"{error}, so the fit stopped. {self.history.describe()} Look for extreme values "
                 "in the data, or try --set dtype=float64 or a lower --rank."
             ) from error

@@ -30,6 +30,8 @@ class Signal:
 
 
 class Predictive(ABC):
+    mean_is_signal = False
+
     def views(self, rows: dict[str, Array], prior: dict[str, Any]) -> list[tuple[Any, Any]]:
         """Further rows and priors for a variational run's first mode, if one signal is too few."""
         return []
@@ -37,6 +39,10 @@ class Predictive(ABC):
     def target(self, value: Array) -> Array:
         """What the model predicts of a stored value."""
         return value
+
+    def mean(self, signal: Signal) -> Array:
+        """The first of `columns`, which most likelihoods have at no cost."""
+        return signal.mean if self.mean_is_signal else self._columns(signal, (0.25, 0.75))[0]
 
     def columns(self, signal: Signal, level: float) -> dict[str, Array]:
         """Those of `COLUMNS`, with central intervals that hold at least `level` of the mass."""
@@ -52,6 +58,8 @@ class Predictive(ABC):
 
 
 class Normal(Predictive):
+    mean_is_signal = True
+
     def _columns(self, signal: Signal, tails: tuple[float, float]) -> list[Array]:
         columns = [signal.mean]
         for sd in np.sqrt([self._variance(signal), signal.variance]):
@@ -75,6 +83,8 @@ class Preference(Normal):
 
 class NegativeBinomial(Predictive):
     """Poisson, with a Gamma rate."""
+
+    mean_is_signal = True
 
     def _columns(self, signal: Signal, tails: tuple[float, float]) -> list[Array]:
         mean, shape = _gamma(signal)
@@ -135,6 +145,8 @@ class Bernoulli(Predictive):
 
 class Lomax(Predictive):
     """Exponential, with an inverse Gamma mean."""
+
+    mean_is_signal = True
 
     def _columns(self, signal: Signal, tails: tuple[float, float]) -> list[Array]:
         shape, scale = self._law(signal)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -32,10 +32,10 @@ class RowWriter:
     run: RunReader
     model: Model
 
-    def create(self, group: str, examples: dict[str, Array]) -> None:
-        """An array for each mode and each example, which is one row of it."""
+    def create(self, group: str, examples: dict[str, Array], modes: Sequence[int] = ()) -> None:
+        """An array for each of `modes` (or all) and each example, which is one row of it."""
         manifest, drawn = self.run.manifest, group == POSTERIOR
-        for mode in manifest.modes:
+        for mode in [manifest.modes[number] for number in modes] or manifest.modes:
             for name, example in examples.items():
                 rows = min(mode.size, manifest.chunk_rows)
                 create_array(
@@ -108,6 +108,15 @@ def write_draws(
     summarize = partial(summarize_chunk, RowWriter(stored, writer.model), bases)
     summary_checksums, seconds = _write_summary(client, writer, summarize)
     return checksums | summary_checksums, seconds, bases
+
+
+def examples_of(run: RunReader, mode: int) -> dict[str, dict[str, Array]]:
+    """By group, one row of each array that a finished run has for every row."""
+    prefix = f"{FACTORS}/{run.mode_names[mode]}_"
+    rows = {name: run.rows(prefix + name, np.arange(1))[0, 0] for name in run.manifest.row_names}
+    if not run.manifest.sampled:
+        return {FACTORS: rows}
+    return {POSTERIOR: rows, FACTORS: rows | {_variance_of(name): e for name, e in rows.items()}}
 
 
 def _examples(writer: RowWriter, snapshot: Snapshot) -> dict[str, Array]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ from pmf_dask.kernels.layout import Array
 from pmf_dask.models import predictive
 from pmf_dask.results.signal import signal_at, trained_positions
 from pmf_dask.results.tasks import map_in_order
-from pmf_dask.storage.labels import is_text, label_text, one_array
+from pmf_dask.storage.labels import Labels, is_text, label_text, one_array
 from pmf_dask.storage.run import RunReader
 
 if TYPE_CHECKING:
@@ -41,12 +41,12 @@ def predict_tables(
     if unknown not in ("prior", "drop", "error"):
         raise InputError(f"--unknown {unknown} is no rule. Give prior, drop or error.")
     read = partial(read_cells, cells, run.manifest.modes, columns)
-    types = _label_types(run, read())
+    tables = typed_labels(run.labels, read)
     waiting: deque[pa.Table] = deque()
 
     def positions() -> Iterator[Array]:
         seen = 0
-        for table in _batches(_with_types(table, types) for table in read()):
+        for table in _batches(tables):
             found = [own.positions(c) for own, c in zip(run.labels, table.columns, strict=True)]
             index = trained_positions(run, np.column_stack(found))
             known = (index >= 0).all(axis=1)
@@ -70,11 +70,17 @@ def _predict(run: RunReader, level: float, index: Array) -> dict[str, Array]:
     return columns | {"known": index.min(axis=1) >= 0}
 
 
-def _label_types(run: RunReader, tables: Iterable[pa.Table]) -> list[pa.DataType]:
+def typed_labels(modes: list[Labels], read: Callable[[], Iterator[pa.Table]]) -> Iterator[pa.Table]:
+    """The tables that `read` gives, all with one schema."""
+    types = _label_types(modes, read())
+    return (_with_types(table, types) for table in read())
+
+
+def _label_types(modes: list[Labels], tables: Iterable[pa.Table]) -> list[pa.DataType]:
     """One type for each mode's labels, found beforehand since a late label can rule one out."""
-    found: list[set[pa.DataType]] = [set() for _ in run.labels]
+    found: list[set[pa.DataType]] = [set() for _ in modes]
     for table in tables:
-        for types, labels, column in zip(found, run.labels, table.columns, strict=True):
+        for types, labels, column in zip(found, modes, table.columns, strict=True):
             if pa.types.is_dictionary(column.type):
                 column = column.cast(column.type.value_type)
             types.add(labels.as_given(column).type)

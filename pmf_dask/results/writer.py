@@ -128,6 +128,7 @@ class RunWriter:
             whole_names=list(whole),
             checksums={},
             value_name=self.data.manifest.value_name,
+            transform=self.data.manifest.transform,
         )
 
     def _put(self, path: str, values: Any, *dimensions: str) -> None:

@@ -123,6 +123,15 @@ def write_array(store: Store, path: str, values: NDArray[Any], **options: Any) -
     return checksum(values)
 
 
+def copy_array(source: Store, target: Store, path: str) -> None:
+    """Object by object. Its checksums go with it, so damage still shows when the copy is read."""
+    array = open_array(source, path)
+    for key in (f"{path}/zarr.json", *dict(_chunks_of(array, ...))):
+        if (content := source.get(key)) is None:
+            raise damaged(source, key, "it is missing")
+        target.put(key, content)
+
+
 def read_array(store: Store, path: str, expected: str) -> NDArray[Any]:
     return read_part(store, path, open_array(store, path), ..., expected)
 

@@ -31,7 +31,7 @@ class Claim:
 
     def is_finished(self) -> bool:
         """Whether the job's result is already there. Raises if something else is."""
-        earlier = _job_at(self._store)
+        earlier = job_at(self._store)
         if earlier is None or self._overwrite:
             return False
         self._require_same(earlier)
@@ -89,6 +89,13 @@ def discard(store: Store) -> None:
     store.delete(JOB)
 
 
+def remove(store: Store) -> None:
+    """The same, with its folder. Raises if it is not ours, or if a living job is writing it."""
+    if job_at(store) is not None:
+        with lease(store) as own:
+            discard(own)
+
+
 def _make_folder(store: Store) -> None:
     try:
         os.makedirs(store.url, exist_ok=True)
@@ -98,7 +105,7 @@ def _make_folder(store: Store) -> None:
         ) from error
 
 
-def _job_at(store: Store) -> Job | None:
+def job_at(store: Store) -> Job | None:
     names = store.children()  # first, or a job that starts just now would pass for foreign files
     with contextlib.suppress(StoreError):
         if job := read_record(store, JOB, Job):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ import numpy as np
 import zarr
 from numpy.typing import NDArray
 
-from pmf_dask.errors import InputError
+from pmf_dask.errors import InputError, unknown_name
 from pmf_dask.storage.arrays import open_array, read_array, read_part, write_group, zarr_store
 from pmf_dask.storage.labels import Labels, ModeInfo, read_labels
 from pmf_dask.storage.manifest import MANIFEST, Header, read_manifest, write_record
@@ -54,6 +55,18 @@ def chunk_key(path: str, *corner: int) -> str:
     return f"{path}@{','.join(map(str, corner))}"
 
 
+def split_key(key: str) -> tuple[str, tuple[int, ...]]:
+    """The inverse of `chunk_key`. An array that is stored whole has no corner."""
+    path, is_chunk, corner = key.rpartition("@")
+    if is_chunk and corner.replace(",", "").isdigit():  # a mode's name may hold an @ too
+        return path, tuple(map(int, corner.split(",")))
+    return key, ()
+
+
+def array_of(key: str) -> str:
+    return split_key(key)[0]
+
+
 def finish_run(store: Store, manifest: RunManifest) -> None:
     for group in GROUPS:
         write_group(store, group)
@@ -90,6 +103,30 @@ class RunReader:
     @cached_property
     def labels(self) -> list[Labels]:
         return [read_labels(self.store, f"{FACTORS}/{m.name}", m) for m in self.manifest.modes]
+
+    def summary(self) -> dict[str, Any]:
+        """The stored one, with its paths made whole."""
+        store, manifest = self.store, self.manifest
+        places = {"run": store.url, "dataset": store.follow(manifest.dataset).url}
+        summary: dict[str, Any] = places | copy.deepcopy(manifest.summary)
+        for origin in filter(None, map(summary.get, ("init", "fold_in"))):
+            origin["run"] = store.follow(origin["run"]).url
+        return summary
+
+    def find_mode(self, name: str) -> int:
+        """By its name, or by its position from 1."""
+        numbers = [str(mode + 1) for mode in range(len(self.mode_names))]
+        for spellings in (self.mode_names, numbers):
+            if str(name) in spellings:
+                return spellings.index(str(name))
+        raise unknown_name("mode", str(name), self.mode_names, "The run has")
+
+    def has(self, path: str) -> bool:
+        return path in self._arrays
+
+    @cached_property
+    def _arrays(self) -> set[str]:
+        return set(map(array_of, self.manifest.checksums))
 
     def require_state(self, purpose: str) -> RunState:
         if self.manifest.state is not None:

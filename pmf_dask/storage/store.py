@@ -144,6 +144,17 @@ class Store:
                 return memoryview(Path(self.url, key).read_bytes())
         return None
 
+    def modified(self, key: str) -> float | None:
+        """When the object was written, in seconds since 1970, or None if there is none."""
+        with (
+            self.access(key),
+            contextlib.suppress(FileNotFoundError, NotADirectoryError, NotFoundError),
+        ):
+            if self.is_local:
+                return Path(self.url, key).stat().st_mtime
+            return obstore.head(self.objects(), key)["last_modified"].timestamp()
+        return None
+
     def put(self, key: str, data: Any) -> None:
         """Write a buffer. Readers see all of it or none."""
         self.require_permit()

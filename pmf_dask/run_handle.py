@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import copy
+import html
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from pmf_dask.describe import run_lines
+from pmf_dask.options import RecommendOptions, validated
 from pmf_dask.results.predict import predict_tables
+from pmf_dask.serving.recommend import recommend_tables
 from pmf_dask.storage.arrays import zarr_store
 from pmf_dask.storage.run import RunReader
 from pmf_dask.storage.store import Location
@@ -33,14 +36,17 @@ class Run:
         facts = "{model} by {method}, rank {rank}, {verdict}".format_map(self.summary())
         return f"<Run {self._reader.store}: {facts}>"
 
+    def _repr_html_(self) -> str:
+        cell = '<{0} style="text-align: left">{1}</{0}>'.format
+        rows = (
+            f"<tr>{cell('th', name)}{cell('td', html.escape(text))}</tr>"
+            for name, text in run_lines(self.summary())
+        )
+        return f'<table class="tex2jax_ignore">{"".join(rows)}</table>'
+
     def summary(self) -> dict[str, Any]:
         """What `pmf-dask info --json` prints."""
-        store, manifest = self._reader.store, self._reader.manifest
-        places = {"run": store.url, "dataset": store.follow(manifest.dataset).url}
-        summary: dict[str, Any] = places | copy.deepcopy(manifest.summary)
-        for origin in filter(None, map(summary.get, ("init", "fold_in"))):
-            origin["run"] = store.follow(origin["run"]).url
-        return summary
+        return self._reader.summary()
 
     def predict(
         self,
@@ -57,6 +63,24 @@ class Run:
         "error". `modes` names the columns of `cells`, if they are not named after the modes.
         """
         tables = predict_tables(self._reader, cells, level, unknown, modes, client)
+        return pa.concat_tables(tables).to_pandas()
+
+    def recommend(
+        self,
+        top: int = 10,
+        *,
+        for_: Source | None = None,
+        candidates: Source | None = None,
+        client: Client | None = None,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Each row's best cells among those without a training entry.
+
+        `for_` and `candidates` are tables of labels: who gets a list, and what may be on it.
+        Options: mode, fix (a dict), score, level, seed and dataset.
+        """
+        own = validated(RecommendOptions, options | {"top": top})
+        tables = recommend_tables(self._reader, own, for_, candidates, client)
         return pa.concat_tables(tables).to_pandas()
 
     def to_datatree(self) -> xr.DataTree:

@@ -1,0 +1,81 @@
+"""What Prefect is told: artifacts for people, and events for other deployments."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from uuid import UUID
+
+from prefect import artifacts
+from prefect.context import FlowRunContext
+from prefect.events import emit_event
+from prefect.events.worker import EventsWorker
+from prefect.settings import get_current_settings
+
+from pmf_dask.describe import run_lines
+from pmf_dask.engine.driver import Progress
+from pmf_dask.run_handle import Run
+from pmf_dask.storage.publication import Publication
+from pmf_dask.storage.store import Store
+
+_UPDATE_SECONDS = 5.0
+
+
+@contextmanager
+def progress_artifact(show: Callable[[Progress], None]) -> Iterator[Callable[[Progress], None]]:
+    artifact: UUID = artifacts.create_progress_artifact(0.0, "pmf-dask-progress", "Sweeps")  # type: ignore[assignment]
+    due = 0.0
+
+    def report(progress: Progress) -> None:
+        nonlocal due
+        show(progress)
+        if time.monotonic() >= due:
+            due, text = (
+                time.monotonic() + _UPDATE_SECONDS,
+                f"Sweep {progress.sweeps} of {progress.planned}",
+            )
+            artifacts.update_progress_artifact(
+                artifact, 100 * progress.sweeps / progress.planned, text
+            )
+
+    yield report
+    artifacts.update_progress_artifact(artifact, 100.0, "Fitted")
+
+
+def summary_artifacts(summary: dict[str, Any], baseline: float | None) -> None:
+    rows = [
+        f"| {name} | {_as_text(text)} |" for name, text in run_lines(summary) if name != "published"
+    ]
+    table = "\n".join(["| | |", "|---|---|", *rows])
+    artifacts.create_markdown_artifact(table, "pmf-dask-summary", summary["verdict"])
+    heldout = {f"heldout_{name}": value for name, value in (summary["heldout"] or {}).items()}
+    figures = {name: summary[name] for name in ("sweeps", "effective_rank", "seconds_per_sweep")}
+    figures |= summary["diagnostics"] | heldout | {"baseline_rmse": baseline}
+    lines = [{"figure": name, "value": value} for name, value in figures.items()]
+    artifacts.create_table_artifact(lines, "pmf-dask-diagnostics", summary["verdict"])
+
+
+def announce_publication(folder: Store, pointer: Publication) -> None:
+    summary = Run(folder.follow(pointer.run).url).summary()
+    payload = {key: summary[key] for key in ("run", "model", "verdict", "heldout")}
+    previous = folder.follow(pointer.earlier[0]).url if pointer.earlier else None
+    announce("published", folder, payload | {"previous": previous})
+
+
+def announce(what: str, folder: Store, payload: dict[str, Any]) -> None:
+    """Outside a flow, only to a server that the user has set."""
+    in_flow = FlowRunContext.get() is not None
+    if in_flow or get_current_settings().api.url:
+        resource = {
+            "prefect.resource.id": f"pmf-dask.folder.{folder}",
+            "pmf-dask.folder": folder.url,
+        }
+        emit_event(f"pmf-dask.run.{what}", resource, payload={"folder": folder.url} | payload)
+        if not in_flow:
+            EventsWorker.drain_all(timeout=10)
+
+
+def _as_text(text: str) -> str:
+    """Names and paths are the user's, and must not act as Markdown or HTML."""
+    return re.sub(r"[^\w ,.;%=-]|_", lambda found: f"&#{ord(found[0])};", text)

@@ -1,0 +1,119 @@
+"""The commands that work from a finished run."""
+
+from typing import Annotated, Any
+
+import typer
+
+import pmf_dask as pmf
+from pmf_dask.cli.app import Json, Out, Overwrite, RunPath, app
+from pmf_dask.cli.flags import given, with_flags
+from pmf_dask.cli.printing import show
+from pmf_dask.options import ClusterOptions, EntryOptions, RecommendOptions
+
+TableOut = Annotated[str, typer.Option(help="A .parquet or .csv file.")]
+ExactLabels = Annotated[
+    bool, typer.Option("--exact-labels", help="In CSV, leave formula-like labels unguarded.")
+]
+
+
+@app.command()
+@with_flags(ClusterOptions)
+def predict(
+    run: RunPath,
+    cells: Annotated[str, typer.Argument(help="A table with a column for each mode.")],
+    out: TableOut,
+    level: Annotated[float, typer.Option(help="The probability that an interval holds.")] = 0.9,
+    unknown: Annotated[
+        str, typer.Option(metavar="prior|drop|error", help="For labels unseen in training.")
+    ] = "prior",
+    modes: Annotated[
+        str | None, typer.Option(help="The columns of CELLS, if not named after the modes.")
+    ] = None,
+    exact_labels: ExactLabels = False,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Predict cells, with intervals."""
+    rows = pmf.predict(
+        run,
+        cells,
+        out,
+        level=level,
+        unknown=unknown,
+        modes=modes.split(",") if modes else None,
+        exact_labels=exact_labels,
+        **given(options),
+    )
+    show({"out": out, "rows": rows}, as_json)
+
+
+@app.command()
+@with_flags(RecommendOptions, ClusterOptions)
+def recommend(
+    run: RunPath,
+    out: TableOut,
+    for_: Annotated[
+        str | None, typer.Option("--for", help="A table of those who get a list. By default all.")
+    ] = None,
+    candidates: Annotated[
+        str | None, typer.Option(help="A table of the labels that may be listed. By default all.")
+    ] = None,
+    exact_labels: ExactLabels = False,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """List each row's best cells, leaving out those with a training entry."""
+    rows = pmf.recommend(
+        run, out, for_=for_, candidates=candidates, exact_labels=exact_labels, **given(options)
+    )
+    show({"out": out, "rows": rows}, as_json)
+
+
+@app.command()
+@with_flags(EntryOptions, ClusterOptions)
+def fold_in(
+    run: RunPath,
+    entries: Annotated[str, typer.Argument(help="The entries of the new rows.")],
+    mode: Annotated[str, typer.Option(help="The mode that the new rows belong to.")],
+    out: Out,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Make a run for new rows from their entries, without fitting again."""
+    folded = pmf.fold_in(run, entries, out, mode=mode, overwrite=overwrite, **given(options))
+    show(folded.summary(), as_json)
+
+
+@app.command()
+def export(
+    run: RunPath, out: Annotated[str, typer.Option(help="A folder.")], as_json: Json = False
+) -> None:
+    """Write each mode's aligned factors, with their uncertainty, as Parquet."""
+    show(pmf.export(run, out), as_json)
+
+
+@app.command()
+@with_flags(ClusterOptions)
+def report(
+    run: RunPath,
+    out: Annotated[str, typer.Option(help="An .html file.")],
+    dataset: Annotated[
+        str | None, typer.Option(help="The run's data set, if it has moved.")
+    ] = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Write one page that says whether to trust a run."""
+    pmf.report(run, out, dataset=dataset, **given(options))
+    show({"out": out}, as_json)
+
+
+@app.command()
+def publish(
+    run: RunPath,
+    to: Annotated[str, typer.Option(help="The folder of a flow.")],
+    as_json: Json = False,
+) -> None:
+    """Point a flow's latest.json at a run, past all gates. This is how to roll back."""
+    show(pmf.publish(run, to), as_json)

@@ -1,0 +1,1 @@
+"""What the scheduled flow does around a fit, apart from Prefect."""

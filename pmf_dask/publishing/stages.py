@@ -1,0 +1,188 @@
+"""The flow's stages. Each finds its own finished work, and then needs no cluster."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from pmf_dask import fitting, plan
+from pmf_dask.engine.cluster import LazyCluster
+from pmf_dask.engine.driver import Progress
+from pmf_dask.errors import GateError, InputError
+from pmf_dask.ingestion import pipeline
+from pmf_dask.ingestion.identity import source_identity
+from pmf_dask.ingestion.options import IngestOptions
+from pmf_dask.options import FitOptions, RecommendOptions, RunOptions
+from pmf_dask.parentage import find_parent
+from pmf_dask.publishing import gates
+from pmf_dask.publishing.folder import DATASETS, RUNS, Folder
+from pmf_dask.reporting.page import render
+from pmf_dask.results import predict
+from pmf_dask.results.baseline import baseline_rmse
+from pmf_dask.run_handle import Run
+from pmf_dask.serving import recommend
+from pmf_dask.storage.claims import job_at
+from pmf_dask.storage.dataset import DatasetReader
+from pmf_dask.storage.manifest import MANIFEST
+from pmf_dask.storage.publication import published
+from pmf_dask.storage.run import RunReader
+from pmf_dask.storage.store import Store
+from pmf_dask.storage.tables import TableFile
+
+log = logging.getLogger(__name__)
+
+PREDICTIONS, RECOMMENDATIONS = "predictions.parquet", "recommendations.parquet"
+_SCORED = "scored.json"  # what each of those was made from
+
+
+def check(source: str, out: str, options: RunOptions) -> Folder:
+    """Raises whatever can be found wrong before any work."""
+    plan.check(options.part(FitOptions))
+    pipeline.understand(source, options.test, options.part(IngestOptions))
+    for name in ("max_rmse", "max_baseline_ratio", "max_published_ratio"):
+        if getattr(options, name) is not None and options.holdout is None and options.test is None:
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} needs held-out cells. Add --holdout 0.1, or --test.")
+    if options.predict:
+        source_identity(options.predict)
+    return Folder.at(out)
+
+
+@dataclass(frozen=True)
+class Stages:
+    folder: Folder
+    options: RunOptions
+    cluster: LazyCluster
+    began: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    def ingest(self, source: str) -> DatasetReader:
+        options = self.options.part(IngestOptions)
+        dataset = self.folder.place(DATASETS, pipeline.recipe_of(source, options))
+        if dataset.get(MANIFEST) is None:
+            with self.cluster.use() as client:
+                pipeline.ingest(source, dataset, options, client)
+        else:
+            log.info("The input has not changed since %s was made from it.", dataset)
+        return DatasetReader.open(dataset.url)
+
+    def check_columns(self, data: DatasetReader) -> None:
+        if (old := self._published()) and (found := gates.changed_columns(data, old, self.options)):
+            raise GateError(f"Nothing is fitted or published. {' '.join(found)}")
+
+    def fit(self, data: DatasetReader, report: Callable[[Progress], None]) -> Store:
+        options = self.options.part(FitOptions)
+        if not self.options.warm_start:
+            run, overwrite = self.folder.place(RUNS, plan.make_plan(options, data).recipe), False
+        else:
+            # Not named after its parent: once published it would be its own, and be fitted again.
+            cold = plan.make_plan(options.model_copy(update={"init": None}), data)
+            run = self.folder.place(RUNS, cold.recipe | {"warm_start": True})
+            if run.get(MANIFEST) is not None:
+                return run
+            options, overwrite = self._warm_options(options, data, run)
+        fitting.fit(data, run, options, self.cluster.use(), report, overwrite)
+        return run
+
+    def diagnose(self, data: DatasetReader, run: Store) -> float | None:
+        """Write the report, and return the held-out RMSE of biases alone."""
+        folder, reader = self.folder, RunReader.open(run.url)
+        if (stored := folder.store.get(folder.baseline(run))) is None:
+            with self.cluster.use() as client:
+                baseline = baseline_rmse(client, reader, data)
+            stored = memoryview(json.dumps({"baseline_rmse": baseline}).encode())
+            folder.store.put(folder.baseline(run), stored)
+        baseline = json.loads(bytes(stored))["baseline_rmse"]
+        if folder.store.modified(folder.report(run)) is None:
+            folder.store.put(folder.report(run), render(reader, data, baseline).encode())
+        return baseline
+
+    def gate(self, data: DatasetReader, run: Store, baseline: float | None) -> None:
+        summary, old = self.summary(run), self._published()
+        found = gates.failed_limits(summary, baseline, self.options)
+        if old and old.store != run and self.options.max_published_ratio is not None:
+            with self.cluster.use() as client:
+                new = RunReader.open(run.url)
+                found += gates.worse_than_published(client, data, new, old, self.options)
+        if found:
+            raise GateError(f"The run {run} is not published. {' '.join(found)}", summary)
+
+    def score(self, run: Store) -> dict[str, str]:
+        """Write the tables that are asked for and are not there yet. Returns their places."""
+        options, reader = self.options, RunReader.open(run.url)
+        folder = self.folder.store / self.folder.scores(run)
+        wanted: dict[str, Any] = {
+            PREDICTIONS: options.predict and source_identity(options.predict),
+            RECOMMENDATIONS: options.recommend,
+        }
+        done, written = json.loads(bytes(folder.get(_SCORED) or b"{}")), {}
+        for name, recipe in wanted.items():
+            if not recipe or (done.get(name) == recipe and folder.modified(name)):
+                continue
+            with self.cluster.use() as client:
+                if name == PREDICTIONS:
+                    tables = predict.predict_tables(
+                        reader, options.predict, 0.9, "prior", None, client
+                    )
+                else:
+                    top = RecommendOptions(top=recipe)
+                    tables = recommend.recommend_tables(reader, top, None, None, client)
+                columns = predict.COLUMNS if name == PREDICTIONS else recommend.COLUMNS
+                TableFile((folder / name).url, columns).write(tables)
+            done[name], written[name.removesuffix(".parquet")] = recipe, (folder / name).url
+            folder.put(_SCORED, json.dumps(done).encode())
+        return written
+
+    def summary(self, run: Store) -> dict[str, Any]:
+        return flow_summary(self.folder, Run(run.url))
+
+    def _published(self) -> RunReader | None:
+        """A pointer to a run that is gone must not stop every later job."""
+        if (store := published(self.folder.store)) is None:
+            return None
+        try:
+            return RunReader.open(store.url)
+        except InputError as error:
+            log.warning("The published run cannot be compared with. %s", error)
+            return None
+
+    def _warm_options(
+        self, options: FitOptions, data: DatasetReader, run: Store
+    ) -> tuple[FitOptions, bool]:
+        """With the parent that an unfinished run began from, or else the published one.
+
+        Also returns whether that unfinished run must be given up, its parent being gone.
+        """
+        rank = plan.settle(options, data.shape)[0].rank
+
+        def starting_from(parent: str | None) -> FitOptions:
+            return options.model_copy(update={"init": parent, "rank": rank})
+
+        usual = [store.url] if (store := published(self.folder.store)) else []
+        usual += [options.init] if options.init else []
+        if job := job_at(run):
+            for place in [None, *usual, *(other.url for other in self.folder.stores(RUNS))]:
+                with suppress(InputError):
+                    parent = find_parent(starting_from(place), data)
+                    if (parent and parent.digest) == job.recipe.get("init"):
+                        return starting_from(place), False
+        for place in usual:
+            try:
+                find_parent(starting_from(place), data)
+                return starting_from(place), job is not None
+            except InputError as error:
+                log.warning("This is no start for --warm-start: %s", error)
+        return starting_from(None), job is not None
+
+
+def flow_summary(folder: Folder, run: Run) -> dict[str, Any]:
+    summary = run.summary()
+    store = Store(summary["run"])
+    return summary | {
+        "report": (folder.store / folder.report(store)).url,
+        "published": published(folder.store) == store,
+    }

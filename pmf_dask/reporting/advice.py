@@ -1,0 +1,67 @@
+"""What a run's figures mean, and what to do next."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pmf_dask.models.catalogue import SAMPLERS, VARIATIONAL
+from pmf_dask.reporting.evidence import HeldOutDetail
+
+_COVERAGE_SLACK = 0.03
+
+
+def meaning(summary: dict[str, Any]) -> str:
+    if summary["verdict"] == "not-converged":
+        return "Do not rely on this run yet: another seed or more sweeps may change its answers."
+    if summary["verdict"] == "predictions-stable":
+        return (
+            "The chains agree on the predictions, so means and rankings can be used. Stable is not "
+            "converged: the noise may still be drifting, and intervals may be a little narrow."
+        )
+    if summary["method"] in SAMPLERS:
+        return "The chains agree on everything that was monitored. Means and intervals can be used."
+    limit = "Its intervals for the signal tend to be too narrow."
+    if summary["method"] not in VARIATIONAL:
+        limit = "It is a point estimate, so its intervals leave out the factors' uncertainty."
+    return f"The fit has reached an optimum, which may be a local one. {limit}"
+
+
+def next_steps(
+    summary: dict[str, Any], detail: HeldOutDetail | None, baseline: float | None
+) -> list[str]:
+    steps = _about_convergence(summary)
+    heldout, rank, in_use = summary["heldout"], summary["rank"], summary["effective_rank"]
+    if heldout is None and "fold_in" not in summary:
+        steps.append("Nothing is held out, so accuracy is unknown. Ingest with --holdout 0.1.")
+    if heldout and baseline is not None and heldout["rmse"] >= baseline:
+        steps.append(
+            "Biases alone predict held-out cells at least as well. Check that the model and "
+            "--absent suit the data, or try a lower --rank."
+        )
+    if heldout and detail:
+        slack = _COVERAGE_SLACK + 2 * math.sqrt(0.09 / heldout["cells"])
+        coverage = f"90% intervals cover {heldout['coverage_90']:.0%} of the held-out cells."
+        if heldout["coverage_90"] < 0.9 - slack:
+            cure = "a model with heavier tails" if summary["method"] in SAMPLERS else "Gibbs"
+            steps.append(f"{coverage} Do not rely on them; try {cure}.")
+        elif heldout["coverage_90"] > 0.9 + slack and not detail.is_discrete:
+            steps.append(f"{coverage} They are too wide; look for outliers that inflate the noise.")
+    if in_use == 0:
+        steps.append("No component is in use: beyond biases, the data shows no low-rank structure.")
+    elif in_use == rank < sorted(summary["shape"])[-2]:
+        steps.append(f"All {rank} components are in use. Try a higher --rank, or select-rank.")
+    elif 2 * in_use < rank:
+        steps.append(f"Only {in_use} of {rank} components are in use. A lower --rank saves time.")
+    return steps or ["Nothing here needs attention."]
+
+
+def _about_convergence(summary: dict[str, Any]) -> list[str]:
+    longer = f"--sweeps {2 * summary['sweeps']}"
+    if summary["verdict"] == "converged":
+        return []
+    if summary["verdict"] == "predictions-stable":
+        return [f"If the intervals' width matters, fit for longer, with {longer} or more."]
+    if summary["method"] in SAMPLERS and summary["chains"] < 2:
+        return ["Fit again with --chains 2, so that the chains can be compared."]
+    return [f"Fit for longer, with {longer}. Give this run as --init to go on from where it ended."]

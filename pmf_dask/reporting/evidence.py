@@ -1,0 +1,133 @@
+"""The figures of a report that a run does not store."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmf_dask.kernels.layout import Array
+from pmf_dask.models.predictive import PREDICTIVES
+from pmf_dask.results.signal import signal_at, trained_positions
+from pmf_dask.serving.summaries import summary_rows
+from pmf_dask.storage.checkpoints import row_chunks
+from pmf_dask.storage.dataset import DatasetReader
+from pmf_dask.storage.labels import label_text
+from pmf_dask.storage.run import FACTORS, RunReader
+
+LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+_SAMPLE_CELLS, _SAMPLE_PARTS = 50_000, 8
+_DEGREE_GROUPS = 6
+_TOP_LABELS = 5
+
+
+@dataclass(frozen=True)
+class DegreeGroup:
+    fewest: int
+    most: int
+    cells: int
+    rmse: float
+    coverage: float
+
+
+@dataclass(frozen=True)
+class HeldOutDetail:
+    cells: int
+    coverage: list[float]  # at each of LEVELS
+    by_degree: list[list[DegreeGroup]]  # by mode
+    is_discrete: bool  # intervals of whole numbers hold more than their level
+
+
+@dataclass(frozen=True)
+class Component:
+    number: int
+    strength: float
+    highest: list[list[str]]  # by mode
+    lowest: list[list[str]]  # of those below zero
+
+
+def heldout_detail(run: RunReader, data: DatasetReader) -> HeldOutDetail:
+    """From a sample of the held-out cells."""
+    index, value, weight = _sample(run, data)
+    predictive = PREDICTIVES[run.manifest.likelihood]
+    signal, value = signal_at(run, trained_positions(run, index)), predictive.target(value)
+    covered = {}
+    for level in LEVELS:
+        columns = predictive.columns(signal, level)
+        covered[level] = (columns["lower"] <= value) & (value <= columns["upper"])
+    squares, by_degree = (columns["mean"] - value) ** 2, []
+    for name, positions in zip(run.mode_names, index.T, strict=True):
+        degree = np.where(positions < 0, 0, run.array(f"{FACTORS}/{name}_degree")[positions])
+        by_degree.append(
+            [
+                DegreeGroup(
+                    int(degree[own].min()),
+                    int(degree[own].max()),
+                    int(own.sum()),
+                    float(np.sqrt(np.average(squares[own], weights=weight[own]))),
+                    float(np.average(covered[0.9][own], weights=weight[own])),
+                )
+                for own in _degree_groups(degree)
+            ]
+        )
+    coverage = [float(np.average(own, weights=weight)) for own in covered.values()]
+    return HeldOutDetail(len(value), coverage, by_degree, not (columns["upper"] % 1).any())
+
+
+def components(run: RunReader) -> list[Component]:
+    """The strongest first. A strength is the root mean square that one adds to a cell."""
+    squares, ends = zip(*(_scan(run, mode) for mode in range(len(run.labels))), strict=True)
+    strength = np.sqrt(squares).prod(axis=0)
+    return [
+        Component(k, float(strength[k]), [own[0][k] for own in ends], [own[1][k] for own in ends])
+        for k in np.argsort(-strength, kind="stable").tolist()
+    ]
+
+
+def _sample(run: RunReader, data: DatasetReader) -> list[Array]:
+    count, rng, drawn = len(data.manifest.heldout_checksums), np.random.default_rng(0), []
+    parts = range(0, count, -(-count // _SAMPLE_PARTS))
+    for cells in map(data.heldout, parts):
+        scored = np.flatnonzero(~cells.absent | (run.manifest.absent == "zero"))
+        some = rng.permutation(scored)[: _SAMPLE_CELLS // len(parts)]
+        weight = np.where(cells.absent[some], data.manifest.absent_weight, 1.0)
+        drawn.append(
+            (cells.index[some], cells.value[some], weight * len(scored) / max(len(some), 1))
+        )
+    return list(map(np.concatenate, zip(*drawn, strict=True)))
+
+
+def _degree_groups(degree: Array) -> list[Array]:
+    """Rows without any entry have a group of their own, and the others hold equally many cells."""
+    edges = np.quantile(degree, np.arange(1, _DEGREE_GROUPS) / _DEGREE_GROUPS, method="lower")
+    group = np.searchsorted(np.unique([0, *edges]), degree)
+    return [group == number for number in np.unique(group)]
+
+
+def _scan(run: RunReader, mode: int) -> tuple[Array, list[list[list[str]]]]:
+    """Each component's mean square, and the labels at its high and at its low end."""
+    size, squares, positions, values = len(run.labels[mode]), [], [], []
+    for rows in row_chunks(range(size)):
+        factors = summary_rows(run, mode, np.asarray(rows))["factors"].astype(np.float64)
+        squares.append((factors**2).sum(axis=0) / size)
+        order = np.argsort(factors, axis=0)
+        order = order[
+            np.unique(
+                np.r_[:_TOP_LABELS, -_TOP_LABELS:0].clip(-len(rows), len(rows) - 1) % len(rows)
+            )
+        ]
+        positions.append(rows.start + order)
+        values.append(np.take_along_axis(factors, order, 0))
+    labels, ends = run.labels[mode].values(), []
+    for sign in (1, -1):
+        ends.append(
+            [
+                label_text(
+                    labels.take(at[own > 0][np.argsort(-own[own > 0])[:_TOP_LABELS]])
+                ).to_pylist()
+                for at, own in zip(
+                    np.concatenate(positions).T, sign * np.concatenate(values).T, strict=True
+                )
+            ]
+        )
+    return np.sum(squares, axis=0), ends

@@ -1,0 +1,68 @@
+"""The entries that a run was fitted to, at the run's own positions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmf_dask.engine.local import Cells
+from pmf_dask.errors import InputError, StoreError
+from pmf_dask.kernels.layout import Array
+from pmf_dask.storage.dataset import DatasetReader
+from pmf_dask.storage.run import RunReader
+from pmf_dask.storage.store import Location
+
+
+def dataset_of(run: RunReader, moved_to: Location | None = None) -> DatasetReader:
+    location = moved_to or run.store.follow(run.manifest.dataset).url
+    cure = "Say where it is with --dataset."
+    try:
+        data = DatasetReader.open(location)
+    except StoreError as error:
+        raise InputError(f"The data set of {run.store} is needed. {error} {cure}") from error
+    if data.manifest.fingerprint != run.manifest.summary["fingerprint"]:
+        raise InputError(f"{data.store} is not the data set of {run.store}. {cure}")
+    return data
+
+
+@dataclass(frozen=True)
+class RunEntries:
+    """A data set beside a run whose labels may differ, as those of a fold-in's entries do."""
+
+    data: DatasetReader
+    positions: list[Array | None]  # by mode, in the run of each label of the data; None if equal
+
+    @classmethod
+    def of(cls, run: RunReader, data: DatasetReader) -> RunEntries:
+        modes = enumerate(zip(run.manifest.modes, data.manifest.modes, strict=True))
+        return cls(
+            data,
+            [
+                None if ours == theirs else run.labels[m].positions(data.labels(m).values())
+                for m, (ours, theirs) in modes
+            ],
+        )
+
+    def placed(self, cells: Array) -> Array:
+        """Cells of the data as cells of the run. A label that either lacks is -1."""
+        cells = cells.copy()
+        for column, positions in zip(cells.T, self.positions, strict=True):
+            if positions is not None:
+                column[:] = np.where(column < 0, -1, positions[column])
+        return cells
+
+    def in_rows(self, mode: int, rows: Array) -> Cells:
+        """The stored cells of these rows, but for those with a label that the run lacks."""
+        own = self.positions[mode]
+        wanted = np.isin(np.arange(self.data.shape[mode]) if own is None else own, rows)
+        infos, parts = self.data.manifest.blocks[mode], []
+        numbers = [n for n, info in enumerate(infos) if wanted[info.start : info.stop].any()]
+        for number in numbers or [0]:
+            block = self.data.block(mode, number)
+            row = np.arange(infos[number].start, infos[number].stop).repeat(np.diff(block.indptr))
+            at = self.placed(np.insert(block.index, mode, row, axis=1))
+            kept = wanted[row] & (at >= 0).all(axis=1)
+            fields = at, block.value, block.role, block.weight
+            parts.append([field[kept] for field in fields if field is not None])
+        return Cells(*map(np.concatenate, zip(*parts, strict=True)))

@@ -1,0 +1,206 @@
+"""A run for new rows of one mode, with all else as an earlier run left it."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from distributed import Client
+
+from pmf_dask.engine.local import LocalChain
+from pmf_dask.errors import InputError
+from pmf_dask.ingestion import pipeline
+from pmf_dask.ingestion.later import later_options
+from pmf_dask.ingestion.options import IngestOptions
+from pmf_dask.ingestion.sources import Source
+from pmf_dask.kernels.layout import Array
+from pmf_dask.models.protocol import Model, Rows
+from pmf_dask.plan import model_of
+from pmf_dask.results.factors import Checksums, RowWriter, examples_of, summarize_chunk
+from pmf_dask.results.state import read_draws
+from pmf_dask.results.tasks import map_in_order
+from pmf_dask.serving.entries import RunEntries
+from pmf_dask.storage.arrays import copy_array, write_array
+from pmf_dask.storage.checkpoints import row_chunks
+from pmf_dask.storage.claims import Claim, discard
+from pmf_dask.storage.dataset import DatasetReader
+from pmf_dask.storage.labels import write_labels
+from pmf_dask.storage.run import FACTORS, POSTERIOR, RunReader, array_of, finish_run
+from pmf_dask.storage.state import STATE, RunState, copy_rows, read_kept
+from pmf_dask.storage.store import Store
+from pmf_dask.suitability import require_suitable
+
+log = logging.getLogger(__name__)
+
+ENTRIES = f"{STATE}/entries"
+_OF_THE_OLD_ROWS = {"diagnostics/cell_position"}
+
+
+def fold_in(
+    parent: RunReader,
+    source: Source,
+    mode_name: str,
+    out: Store,
+    given: IngestOptions,
+    cluster: AbstractContextManager[Client],
+    overwrite: bool = False,
+) -> None:
+    """Leave the new run at `out`. One that the same call left there is kept."""
+    manifest, state = parent.manifest, parent.require_state("fold-in")
+    mode, model = parent.find_mode(mode_name), model_of(manifest.summary["model"], state)
+    model.fold_in(mode)  # raises, before anything is written, if the model has no such step
+    if out.contains(parent.store) or parent.store.contains(out):
+        raise InputError(f"--out {out} overlaps the run {parent.store}. Choose a place beside it.")
+    options = later_options(
+        manifest.modes, manifest.value_name or "", manifest.transform, source, given
+    )
+    recipe = {"fold_in": state.digest(), "mode": mode} | pipeline.recipe_of(source, options)
+    claim = Claim(out, "run", recipe, overwrite)
+    if claim.is_finished():
+        return
+    with cluster as client, claim.held() as own:
+        if own is None:
+            return
+        try:
+            pipeline.ingest(source, own / ENTRIES, options, client)
+            data = DatasetReader.open((own / ENTRIES).url)
+            require_suitable(
+                data, model.domain, manifest.summary["model"], manifest.summary["method"]
+            )
+            _write(client, _Folding.of(parent, state, model, mode, data, own))
+        except InputError:
+            discard(own)
+            raise
+
+
+@dataclass(frozen=True)
+class _Folding:
+    parent: RunReader
+    state: RunState
+    mode: int
+    entries: RunEntries
+    writer: RowWriter  # of the new run
+
+    @classmethod
+    def of(
+        cls,
+        parent: RunReader,
+        state: RunState,
+        model: Model,
+        mode: int,
+        data: DatasetReader,
+        out: Store,
+    ) -> _Folding:
+        modes, entries = list(parent.manifest.modes), RunEntries.of(parent, data)
+        modes[mode], entries.positions[mode] = data.manifest.modes[mode], None
+        changes: dict[str, Any] = {
+            "modes": modes,
+            "dataset": ENTRIES,
+            "checksums": {},
+            "state": None,
+        }
+        layout = RunReader(out, parent.manifest.model_copy(update=changes))
+        return cls(parent, state, mode, entries, RowWriter(layout, model))
+
+    def solve(self, task: tuple[range, int]) -> tuple[Checksums, Array]:
+        """Write a chunk of new rows for one group of draws. Also returns the rows' degrees."""
+        (rows, group), parent, mode = task, self.parent, self.mode
+        cells = self.entries.in_rows(mode, np.asarray(rows))
+        cells.at[:, mode] -= rows.start
+        shape = [len(rows) if m == mode else i.size for m, i in enumerate(parent.manifest.modes)]
+        degree = np.bincount(cells.at[cells.role == 0, mode], minlength=len(rows))
+        chain = LocalChain(self.writer.model, shape, cells, [mode])
+        others = {m: np.arange(size) for m, size in enumerate(shape) if m != mode}
+        if parent.manifest.sampled:
+            draws = parent.manifest.draw_groups[group]
+            solved = self._solve_each_draw(chain, others, group, rows.start)
+            return self.writer.put(mode, rows, solved, draws), degree
+        (end,) = self.state.chains
+        for other, positions in others.items():
+            copy_rows(parent.store, end, other, positions, chain.rows(other))
+        solved = chain.fold_in(mode, read_kept(parent.store, end.shared), self._place(0, 0))
+        return self.writer.put(mode, rows, solved), degree
+
+    def _solve_each_draw(
+        self, chain: LocalChain, others: dict[int, Array], group: int, first_row: int
+    ) -> Rows:
+        parent, each = self.parent, []
+        number, first = draws = parent.manifest.draw_groups[group]
+        stored = {
+            other: {
+                name: parent.rows(f"{POSTERIOR}/{parent.mode_names[other]}_{name}", at, draws)
+                for name in parent.manifest.row_names
+            }
+            for other, at in others.items()
+        }
+        for draw, (shared, _) in enumerate(read_draws(parent.store, self.state.draws[group])):
+            for other, arrays in stored.items():
+                report = {name: array[draw] for name, array in arrays.items()}
+                chain.model.recover_rows(report, shared, other, chain.rows(other))
+            place = (*self._place(number, first + draw), first_row)
+            each.append(chain.fold_in(self.mode, shared, place))
+        return {name: np.stack([own[name] for own in each]) for name in each[0]}
+
+    def _place(self, chain: int, draw: int) -> tuple[int, ...]:
+        return self.parent.manifest.summary["seed"], chain, draw, -1  # no step of a fit has this
+
+
+def _write(client: Client, folding: _Folding) -> None:
+    parent, writer, mode, data = folding.parent, folding.writer, folding.mode, folding.entries.data
+    layout, out, name = writer.run.manifest, writer.run.store, parent.mode_names[mode]
+    examples = examples_of(parent, mode)
+    for group, arrays in examples.items():
+        writer.create(group, arrays, [mode])
+    chunks, groups = list(row_chunks(range(data.shape[mode]))), len(folding.state.draws) or 1
+    tasks = [(chunk, group) for chunk in chunks for group in range(groups)]
+    solved = list(map_in_order(client, folding.solve, tasks))
+    checksums = {key: value for own, _ in solved for key, value in own.items()}
+    degree = np.concatenate([own for _, own in solved[::groups]])
+    facts = _count(folding, degree)
+    if layout.sampled:  # in the old run's basis, so that the new rows fit its exported factors
+        bases = [own for p in folding.state.draws for _, own in read_draws(parent.store, p)]
+        drawn = RowWriter(
+            RunReader(out, layout.model_copy(update={"checksums": checksums})), writer.model
+        )
+        summarize = partial(summarize_chunk, drawn, np.array(bases))
+        for own, _ in list(map_in_order(client, summarize, [(mode, chunk) for chunk in chunks])):
+            checksums |= own
+    for group in examples:
+        checksums[f"{group}/{name}"] = write_labels(out, f"{group}/{name}", data.labels(mode), name)
+    path = f"{FACTORS}/{name}_degree"
+    checksums[path] = write_array(out, path, degree, dimensions=[name])
+    replaced = set(map(array_of, checksums)) | _OF_THE_OLD_ROWS
+    kept = {key: c for key, c in parent.manifest.checksums.items() if array_of(key) not in replaced}
+    list(
+        map_in_order(
+            client, partial(copy_array, parent.store, out), sorted(set(map(array_of, kept)))
+        )
+    )
+    summary = layout.summary | {
+        "shape": [info.size for info in layout.modes],
+        "fingerprint": data.manifest.fingerprint,
+        "heldout": None,
+        "init": None,
+        "fold_in": {"run": parent.store.relative_to(out), "mode": name} | facts,
+    }
+    finish_run(out, layout.model_copy(update={"checksums": checksums | kept, "summary": summary}))
+
+
+def _count(folding: _Folding, degree: Array) -> dict[str, Any]:
+    data, mode, names = folding.entries.data, folding.mode, folding.parent.mode_names
+    used, others = int(degree.sum()), " or ".join(names[:mode] + names[mode + 1 :])
+    if not used:
+        raise InputError(
+            f"No entry is of any {others} that {folding.parent.store} knows. Check the "
+            f"columns, and that the new rows are of --mode {names[mode]}."
+        )
+    old = int((folding.parent.labels[mode].positions(data.labels(mode).values()) >= 0).sum())
+    if skipped := data.manifest.training_entries - used:
+        log.warning("%d entries are left out: the run lacks their %s.", skipped, others)
+    if old:
+        log.warning("%d rows are in the run already. They get only the entries given here.", old)
+    return {"rows": len(degree), "entries": used, "skipped_entries": skipped, "known_rows": old}

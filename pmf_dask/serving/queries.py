@@ -1,0 +1,105 @@
+"""Who gets a list, and what may be on it."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from pmf_dask.errors import InputError
+from pmf_dask.ingestion.cells import read_cells
+from pmf_dask.ingestion.sources import Source
+from pmf_dask.kernels.layout import Array
+from pmf_dask.results.predict import typed_labels
+from pmf_dask.storage.run import RunReader
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Each is a label for every mode but the ranked one."""
+
+    labels: pa.Table
+    at: Array  # (queries, order): -1 for a label that the run lacks, and in the ranked mode
+
+
+def find_queries(
+    run: RunReader, ranked: int, fixed: dict[str, str], given: Source | None
+) -> Queries:
+    """Sorted by position, so that neighbours read the same chunks of the run."""
+    columns = {mode: _fixed_label(run, mode, text) for mode, text in _by_mode(run, fixed).items()}
+    if ranked in columns:
+        raise InputError(
+            f"--fix names {run.mode_names[ranked]}, the mode that is ranked. Choose another --mode."
+        )
+    free = [mode for mode in range(len(run.labels)) if mode != ranked and mode not in columns]
+    if given is not None and free:
+        table = _distinct(run, free, given)
+    elif len(free) == 1:
+        table = pa.table([run.labels[free[0]].values()], names=[run.mode_names[free[0]]])
+    elif free or given is not None:
+        raise InputError(_too_open(run, ranked, free))
+    else:
+        table = pa.table({})
+    count = len(table) if free else 1
+    columns = {mode: label.take(np.zeros(count, int)) for mode, label in columns.items()}
+    columns = dict(sorted((columns | dict(zip(free, table.columns, strict=True))).items()))
+    at = np.full((count, len(run.labels)), -1, np.int32)
+    for mode, column in columns.items():
+        at[:, mode] = run.labels[mode].positions(column)
+    if unknown := int((at[:, list(columns)] < 0).any(axis=1).sum()):
+        log.warning("%d of --for are not in the run, and get the prior's list.", unknown)
+    order = np.lexsort(at.T[::-1])
+    labels = pa.table({run.mode_names[mode]: column for mode, column in columns.items()})
+    return Queries(labels.take(order), at[order])
+
+
+def find_candidates(run: RunReader, ranked: int, given: Source | None) -> Array:
+    """Sorted positions."""
+    if given is None:
+        return np.arange(len(run.labels[ranked]), dtype=np.int32)
+    found = run.labels[ranked].positions(_distinct(run, [ranked], given).column(0))
+    if not (found >= 0).any():
+        raise InputError(
+            f"--candidates has no {run.mode_names[ranked]} that the run knows. Give a column of "
+            "such labels, or choose another --mode."
+        )
+    if unknown := int((found < 0).sum()):
+        log.warning("%d of --candidates are not in the run, and are left out.", unknown)
+    return np.unique(found[found >= 0])
+
+
+def _distinct(run: RunReader, modes: list[int], source: Source) -> pa.Table:
+    tables = list(read_cells(source, [run.manifest.modes[mode] for mode in modes]))
+    typed = typed_labels([run.labels[mode] for mode in modes], lambda: iter(tables))
+    table = pa.concat_tables(typed)
+    return table.group_by(table.column_names, use_threads=False).aggregate([])
+
+
+def _by_mode(run: RunReader, fixed: dict[str, str]) -> dict[int, str]:
+    return {run.find_mode(name): text for name, text in fixed.items()}
+
+
+def _fixed_label(run: RunReader, mode: int, text: str) -> pa.Array:
+    info, labels = run.manifest.modes[mode], run.labels[mode]
+    (cell,) = read_cells(pa.table({info.name: [text]}), [info])
+    (position,) = labels.positions(cell.column(0))
+    if position < 0:
+        raise InputError(
+            f"--fix {info.name}={text}: the run has no such {info.name}. Give one of its labels, "
+            f"such as {labels.values()[-1]}."
+        )
+    return labels.values()[position : position + 1]
+
+
+def _too_open(run: RunReader, ranked: int, free: list[int]) -> str:
+    if not free:
+        return "--fix leaves no mode for --for to list. Leave out one of them."
+    names = [run.mode_names[mode] for mode in free]
+    return (
+        f"A list of {run.mode_names[ranked]} needs a label for each of {', '.join(names)}. Give "
+        f"--for a table with these columns, or hold all but one with --fix {names[-1]}=LABEL."
+    )

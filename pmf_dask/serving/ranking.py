@@ -1,0 +1,102 @@
+"""Scoring every candidate for many queries by matrix products, and keeping the best."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from pmf_dask.kernels.layout import Array
+from pmf_dask.models.predictive import PREDICTIVES, Signal
+from pmf_dask.models.protocol import Rows
+from pmf_dask.results.signal import Draw
+from pmf_dask.serving.entries import RunEntries
+from pmf_dask.storage.dataset import Role
+
+_TILE_CELLS = 2**21  # scored at a time
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Each (queries, n), the best first. Where a list has ended, the score is -inf."""
+
+    candidate: Array  # as places in the list of candidates
+    score: Array
+
+
+def seen_candidates(
+    entries: RunEntries, queries: Array, ranked: int, candidates: Array
+) -> sparse.csr_array:
+    """(queries, candidates): true where that cell has a training entry."""
+    others = [mode for mode in range(queries.shape[1]) if mode != ranked]
+    lead = max(others, key=lambda mode: len(np.unique(queries[:, mode])))
+    cells = entries.in_rows(lead, queries[queries[:, lead] >= 0, lead])
+    at = cells.at[(cells.role == Role.TRAINING.value) & np.isin(cells.at[:, ranked], candidates)]
+    keys = list(map(str, others))
+    trained = {str(m): at[:, m] for m in others} | {
+        "at": np.searchsorted(candidates, at[:, ranked])
+    }
+    asked = {str(m): queries[:, m] for m in others} | {"query": np.arange(len(queries))}
+    pairs = pa.table(trained).join(pa.table(asked), keys, join_type="inner", use_threads=False)
+    where = pairs["query"].to_numpy(), pairs["at"].to_numpy()
+    return sparse.csr_array((np.ones(len(pairs), bool), where), (len(queries), len(candidates)))
+
+
+def best_unseen(scores: Callable[[slice], Array], seen: sparse.csr_array, count: int) -> Picks:
+    """`scores` gives some queries' scores for all candidates, in an array that may be changed."""
+    (queries, candidates), count = seen.shape, min(count, seen.shape[1])
+    picks = Picks(np.empty((queries, count), np.int32), np.empty((queries, count)))
+    step = max(_TILE_CELLS // candidates, 16)
+    for part in (slice(start, start + step) for start in range(0, queries, step)):
+        tile = scores(part)
+        tile[seen[part].nonzero()] = -np.inf
+        chosen = np.sort(np.argpartition(tile, candidates - count)[:, -count:])
+        best = in_order(Picks(chosen, np.take_along_axis(tile, chosen, 1)))[0]
+        picks.candidate[part], picks.score[part] = best.candidate, best.score
+    return picks
+
+
+def in_order(picks: Picks) -> tuple[Picks, Array]:
+    """Also returns where each one stood. Ties keep their order."""
+    order = np.argsort(-picks.score, kind="stable")
+    taken = (np.take_along_axis(array, order, 1) for array in (picks.candidate, picks.score))
+    return Picks(*taken), order
+
+
+def product_of(modes: list[Rows]) -> Rows:
+    """Rows of several modes as one, with the mean and variance of their product."""
+    return reduce(_times, modes)
+
+
+def _times(left: Rows, right: Rows) -> Rows:
+    joined = {
+        name: left[name] * right[name] if name.endswith("factors") else left[name] + right[name]
+        for name in left
+    }
+    if "variance" in left:
+        joined["variance"] = left["variance"] * (right["variance"] + right["factors"] ** 2)
+        joined["variance"] += left["factors"] ** 2 * right["variance"]
+    return joined
+
+
+def signal_tile(queries: Rows, candidates: Rows, part: slice) -> Array:
+    """The signal, without the terms that all of a query's candidates share."""
+    tile = queries["factors"][part] @ candidates["factors"].T
+    if "bias" in candidates:
+        tile += candidates["bias"]
+    if "opposing_factors" in candidates:
+        tile /= tile + queries["opposing_factors"][part] @ candidates["opposing_factors"].T
+    return tile
+
+
+def expected_values(likelihood: str, draw: Draw, queries: Rows, tile: Array) -> Array:
+    """The mean observation, given these values of `signal_tile`. A -inf stays as it is."""
+    tile, listed = tile.astype(np.float64), tile > -np.inf
+    if "opposing_factors" not in queries:
+        tile += np.reshape(queries.get("bias", 0.0), (-1, 1)) + draw.whole.get("intercept", 0.0)
+        tile[listed] = PREDICTIVES[likelihood].mean(Signal(tile[listed], 0 * tile[listed], {}))
+    return tile

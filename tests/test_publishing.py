@@ -1,0 +1,153 @@
+"""The flow's stages, its pointer and its retention, without Prefect."""
+
+import json
+import threading
+from contextlib import nullcontext
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+import pmf_dask as pmf
+from pmf_dask.options import RunOptions
+from pmf_dask.publishing import pointer, retention
+from pmf_dask.publishing.folder import Folder
+from pmf_dask.publishing.stages import Stages
+from pmf_dask.storage.checkpoints import History
+from pmf_dask.storage.lease import lease
+from pmf_dask.storage.publication import published
+from tests.runs import Interrupted, ratings
+
+OPTIONS = {"model": "vbmf", "rank": 2, "holdout": 0.2, "require": "nothing", "sweeps": 15}
+
+
+class Job:
+    def __init__(self, folder, client):
+        self.source, self.folder, self.client = folder / "in.csv", Folder.at(folder / "job"), client
+
+    def use(self):
+        return nullcontext(self.client)
+
+    def fit(self, frame=None, report=lambda _: None, **options):
+        if frame is not None:
+            frame.to_csv(self.source, index=False)
+        self.stages = Stages(self.folder, RunOptions(**OPTIONS | options), self)
+        self.data = self.stages.ingest(str(self.source))
+        self.stages.check_columns(self.data)
+        return self.stages.fit(self.data, report)
+
+    def publish(self, frame=None, **options):
+        run = self.fit(frame, **options)
+        pointer.publish(self.folder, run, self.stages.began)
+        return run
+
+    def gate(self, frame=None, **options):
+        run = self.fit(frame, **options)
+        self.stages.gate(self.data, run, self.stages.diagnose(self.data, run))
+
+    @property
+    def published(self):
+        return published(self.folder.store)
+
+
+@pytest.fixture
+def job(tmp_path, client):
+    return Job(tmp_path, client)
+
+
+def test_a_run_must_beat_the_baseline_and_the_published_run(job):
+    job.publish(ratings(users=50))
+    job.gate(ratings(), max_baseline_ratio=1.0, max_published_ratio=1.05)
+    with pytest.raises(pmf.GateError, match="for the published run, over --max-published-ratio"):
+        job.gate(rank=1, max_baseline_ratio=1.0, max_published_ratio=1.05)
+    with pytest.raises(pmf.GateError, match="for biases alone, over --max-baseline-ratio"):
+        job.gate(ratings(noise=30), model="pmf", rank=20, warmup=0, max_baseline_ratio=1.0)
+
+
+def test_changed_columns_stop_the_job_before_it_fits(job):
+    first = job.publish(ratings())
+    for changed in (
+        ratings()[["item", "user", "rating"]],
+        ratings().rename(columns={"rating": "count"}),
+    ):
+        with pytest.raises(pmf.GateError, match="--allow-new-columns"):
+            job.fit(changed)
+    assert job.folder.stores("runs") == [first]
+    job.gate(allow_new_columns=True, max_published_ratio=2)
+
+
+def test_a_warm_start_is_not_repeated_on_itself_and_resumes_from_its_own_parent(job):
+    def interrupt(progress):
+        if any(History(run).latest.sweep for run in job.folder.stores("runs")):
+            raise Interrupted
+
+    first = job.publish(ratings(users=50), warm_start=True)
+    with pytest.raises(Interrupted):
+        job.fit(ratings(), interrupt, warm_start=True)
+    job.publish(ratings(users=40))
+    second = job.publish(ratings(), warm_start=True)
+    summary = pmf.open_run(second.url).summary()
+    assert (summary["init"]["run"], summary["resumed_from"] > 0) == (first.url, True)
+    assert job.fit(warm_start=True) == second
+    assert pmf.open_run(second.url).summary() == summary
+    assert pmf.open_run(job.fit(warm_start=True, rank=3).url).summary()["init"] is None
+
+
+def test_an_older_job_never_replaces_a_newer_publication_or_a_rollback(job):
+    slow, began = job.fit(ratings(seed=1)), job.stages.began
+    first, second = job.publish(ratings(seed=2)), job.publish(ratings(seed=3))
+    assert pointer.publish(job.folder, slow, began) is None
+    assert job.published == second
+    pointer.publish(job.folder, first)
+    assert job.publish() == second
+    assert job.published == first
+    assert job.publish(ratings(seed=4)) == job.published
+    with pytest.raises(pmf.InputError, match="no data set or run"):
+        pointer.publish(job.folder, job.folder.store / "nothing")
+
+
+def test_of_racing_jobs_the_newest_wins_and_readers_see_only_whole_runs(job):
+    runs, start = [job.publish(ratings(), seed=seed) for seed in range(3)], datetime.now(UTC)
+
+    def race(number):
+        for turn in range(number, 30, 3):
+            pointer.publish(job.folder, runs[number], start + timedelta(seconds=turn))
+
+    racers = [threading.Thread(target=race, args=[number]) for number in range(3)]
+    for racer in racers:
+        racer.start()
+    times = []
+    while any(racer.is_alive() for racer in racers):
+        times.append(json.loads(Path(job.folder.store.url, "latest.json").read_text())["as_of"])
+        assert pmf.open_run(job.folder.store.url).summary()["seed"] in range(3)
+    assert times == sorted(times, key=datetime.fromisoformat)
+    pointer.publish(job.folder, runs[0], start)
+    assert json.loads(Path(job.folder.store.url, "latest.json").read_text())["as_of"] >= times[-1]
+
+
+def test_retention_spares_what_kept_runs_and_living_jobs_need(job):
+    def interrupt(progress):
+        raise Interrupted
+
+    root = Path(job.folder.store.url)
+    oldest, rollback = job.publish(ratings(seed=1)), job.publish(ratings(seed=2))
+    job.stages.diagnose(job.data, rollback)
+    job.gate(ratings(seed=3))  # fitted, but never published
+    living = None
+    for seed in (4, 5):  # the first is dead
+        before = job.folder.stores("runs")
+        with pytest.raises(Interrupted):
+            job.fit(ratings(seed=seed), interrupt)
+        (living,) = set(job.folder.stores("runs")) - set(before)
+    (root / "runs/notes.txt").write_text("mine")
+    newest = job.publish(ratings(seed=1), seed=1)  # on the oldest run's data set
+    began, later = job.stages.began, job.fit(ratings(seed=6))
+    with lease(living):
+        retention.prune(job.folder, 2, began)
+    assert set(job.folder.stores("runs")) == {newest, rollback, living, later}
+    assert len(job.folder.stores("datasets")) == 4
+    assert not Path(oldest.url).exists()
+    assert {path.stem for path in root.glob("reports/*")} == {Path(rollback.url).stem}
+    assert (root / "runs/notes.txt").exists()
+    for run in (newest, rollback, later):
+        assert len(pmf.open_run(run.url).recommend(1)) == 60
