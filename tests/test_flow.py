@@ -42,10 +42,11 @@ def test_the_demo_publishes_a_stable_run_and_prints_json_last(environment, tmp_p
 
 
 @pytest.fixture(scope="module")
-def server(environment):
+def server(environment, tmp_path_factory):
     """A Prefect server. Yields its client, and the environment of a job that reports to it."""
     (port,) = free_ports(1)
     line = f"-m prefect server start --host 127.0.0.1 --port {port} --no-ui --analytics-off"
+    environment = environment | {"PREFECT_HOME": str(tmp_path_factory.mktemp("server"))}
     quiet = environment | {"DO_NOT_TRACK": "1"}
     with (
         subprocess.Popen([sys.executable, *line.split()], env=quiet) as process,

@@ -56,7 +56,7 @@ def job(tmp_path, client):
 
 
 def test_a_run_must_beat_the_baseline_and_the_published_run(job):
-    job.publish(ratings(users=50))
+    job.publish(ratings().query("user < 50"))
     job.gate(ratings(), max_baseline_ratio=1.0, max_published_ratio=1.05)
     with pytest.raises(pmf.GateError, match="for the published run, over --max-published-ratio"):
         job.gate(rank=1, max_baseline_ratio=1.0, max_published_ratio=1.05)
