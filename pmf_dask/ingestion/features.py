@@ -25,6 +25,7 @@ Features = tuple[pa.Array, list[str], NDArray[np.float64]]
 
 MAX_FEATURE_CELLS = 2**27
 _FEWEST_NAMES = 20  # a text column with more kinds than this, and few repeats, holds names
+_PADDED = r"^0\d{2,}$"  # as postal codes are, and no quantity
 _NUMBER = r"(?i)^([-+\x{2212}]?[\d.,]*\d[.,]?(e[-+]?\d+)?|true|false)$"
 
 
@@ -108,7 +109,9 @@ def _features_of(
 ) -> Iterator[tuple[str, NDArray[np.float64 | np.bool_]]]:
     if is_text(column.type):
         given = column.filter(pc.invert(pc.is_in(column, pa.array(MISSING_TEXT)))).drop_null()
-        if 2 * (pc.sum(pc.match_substring_regex(given, _NUMBER)).as_py() or 0) <= len(given):
+        numbers = pc.sum(pc.match_substring_regex(given, _NUMBER)).as_py() or 0
+        are_codes = pc.any(pc.match_substring_regex(given, _PADDED)).as_py()
+        if 2 * numbers <= len(given) or are_codes:
             yield from _one_hot(name, column)
             return
     cure = f"Correct it, or remove the column {name!r}."

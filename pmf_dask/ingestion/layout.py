@@ -68,6 +68,7 @@ def hints_of(options: IngestOptions, names: Sequence[str] = ()) -> Hints:
         sheet=options.sheet,
         separator=options.separator,
         encoding=options.encoding,
+        decimal=options.decimal,
         repeated_labels=options.repeated_labels or ("merge" if merges else "error"),
     )
 
@@ -179,7 +180,9 @@ def _reading(readers: list[Reader], columns: Columns, modes: list[Mode]) -> Read
     reader, files = readers[0], len(readers)
     roles: dict[str, int | None] = {mode.name: columns.modes[mode.number] for mode in modes}
     roles |= {"value": columns.value}
-    found = {role: column_name(reader, at) for role, at in roles.items() if at is not None}
+    found = {
+        role: _name(reader, at, f"column {at + 1}") for role, at in roles.items() if at is not None
+    }
     return Reading(
         format=reader.format + (f" (the first of {files:,} sources)" if files > 1 else ""),
         layout=reader.layout,

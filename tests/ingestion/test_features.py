@@ -16,8 +16,8 @@ def test_numbers_are_kept_and_text_is_one_hot(write):
         assert values.tolist() == [[1.5, 1, 1], [2, 0, 1]]
 
 
-def test_a_column_of_names_is_left_out(write):
-    _, names, values = read_features(write("".join(f"{n}|Film {n}|1\n" for n in range(30))))
+def test_columns_of_names_and_of_codes_are_left_out(write):
+    _, names, values = read_features(write("".join(f"{n}|Film {n}|1|{n:05}\n" for n in range(30))))
     assert (names, values.shape) == (["column 3"], (30, 1))
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 import scipy.io
 import scipy.sparse
+import zarr
 from obstore.store import LocalStore
 
 from pmf_dask.errors import InputError
@@ -18,7 +19,7 @@ from pmf_dask.ingestion.cells import read_cells
 from pmf_dask.ingestion.readers import lines
 from pmf_dask.storage import store
 from pmf_dask.storage.dataset import Dataset
-from tests.ingestion.stored import as_entries, entries, labels_of, modes_named
+from tests.ingestion.stored import as_entries, entries, labels_of, modes_named, rows_read
 
 PLAIN = "user,item,rating\n1,é,4.5\n2,b,1\n"
 SAVED = {
@@ -95,7 +96,7 @@ def test_the_summary_says_what_was_understood(load, write):
         "text separated by semicolons, header",
         "long",
     )
-    assert summary["columns"] == {"User": "'User'", "Item": "'Item'", "value": "'Stars'"}
+    assert summary["columns"] == {"User": "User", "Item": "Item", "value": "Stars"}
     assert (summary["shape"], summary["value_range"]) == ([3, 3], [1, 4.5])
     assert summary["skipped"] == {"title_lines": 1, "blank_lines": 1, "empty_values": 1}
     for said in ("Latin-1", "decimal commas", "line 6 has the label 'Total'"):
@@ -147,6 +148,12 @@ def test_a_workbook_of_several_tables_needs_a_sheet(load, tmp_path):
         load(path, sheet=1)
 
 
+def test_a_decimal_comma_leaves_a_sheet_s_own_numbers_alone(load, tmp_path):
+    rows = pd.DataFrame({"a": 1, "b": [1, 2], "value": [1.234, "1,234"]})
+    rows.to_excel(tmp_path / "book.xlsx")
+    assert entries(load(tmp_path / "book.xlsx", decimal="comma")) == {(1, 1): 1.234, (1, 2): 1.234}
+
+
 def test_columns_are_found_by_name_and_by_position(load, write):
     path = write("id,Draw,Item,Score,when\n1,a,b,2,9\n")
     manifest = load(path, modes=["item", 2], rename="draw=ticket").manifest
@@ -178,6 +185,10 @@ def test_sources_in_a_bucket(load, ratings, write, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_bucket", folder_as_bucket)
     data = load("s3://bucket/in/[ab].*")
     assert data.manifest.fingerprint == load(ratings).manifest.fingerprint
+    zarr.create_array(tmp_path / "bucket/array", data=np.array([[1, 2]]), zarr_format=2)
+    np.savez(tmp_path / "bucket/array.npz", [[1, 2]])
+    for name in ("array", "array.npz"):
+        assert rows_read(f"s3://bucket/{name}") == [(0, 0, 1), (0, 1, 2)]
 
 
 @pytest.mark.parametrize("dense", [False, True])

@@ -30,6 +30,7 @@ class Hints:
     sheet: str | None = None
     separator: str | None = None
     encoding: str | None = None
+    decimal: str | None = None
     repeated_labels: str = "error"  # or number, or merge
 
     @property

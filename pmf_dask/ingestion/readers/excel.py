@@ -35,7 +35,7 @@ class ExcelReader(Reader):
         with file.open() as stream, must_be_valid(file.url, "Excel or OpenDocument"):
             book = calamine.CalamineWorkbook.from_filelike(stream)
             sheet = _pick_sheet(file.url, book, hints.sheet)
-            rows = [list(map(_text, row)) for row in sheet.to_python()]
+            rows = [[_text(cell, hints.decimal) for cell in row] for row in sheet.to_python()]
         self.name = f"{file.url}, sheet {sheet.name!r}"
         if not any(map(any, rows)):
             raise InputError(f"{self.name} is empty. Name another with --sheet.")
@@ -80,9 +80,11 @@ def _pick_sheet(url: str, book: Any, asked: str | None) -> Any:
     raise InputError(f"{url} has the sheets {', '.join(map(repr, names))}. Name one with --sheet.")
 
 
-def _text(cell: Any) -> str:
+def _text(cell: Any, decimal: str | None) -> str:
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**63:
         return str(int(cell))
+    if isinstance(cell, float) and decimal == "comma":  # like the numbers that were typed as text
+        return str(cell).replace(".", ",")
     if isinstance(cell, dt.datetime) and cell.time() == dt.time():
         return str(cell.date())
     return str(cell).strip(" \t\r\n")
