@@ -16,7 +16,10 @@ from obstore.store import LocalStore
 
 from pmf_dask.errors import InputError
 from pmf_dask.ingestion.cells import read_cells
+from pmf_dask.ingestion.formats import open_reader
 from pmf_dask.ingestion.readers import lines
+from pmf_dask.ingestion.readers.base import Hints
+from pmf_dask.ingestion.sources import source_parts
 from pmf_dask.storage import store
 from pmf_dask.storage.dataset import Dataset
 from tests.ingestion.stored import as_entries, entries, labels_of, modes_named, rows_read
@@ -65,6 +68,9 @@ def test_no_line_is_lost_or_repeated_between_blocks(write, monkeypatch, size, la
     path = write("\ufeffa,b\n" + "".join(f"{n},{label}\n" for n in range(95, 110)))
     table = pa.concat_tables(read_cells(path, modes_named("a", "b")))
     assert table["a"].to_pylist() == [str(n) for n in range(95, 110)]
+    reader = open_reader(*source_parts(path), Hints(["a"]))
+    pieces = [own.columns[0] for n in range(reader.pieces()) for own in reader.read(n, [0])]
+    assert pa.chunked_array(pieces).equals(table["a"])
 
 
 def test_a_late_field_of_several_lines_may_lie_on_a_cut(load, write, monkeypatch):

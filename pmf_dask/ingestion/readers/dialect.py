@@ -41,7 +41,7 @@ class Dialect:
         if b'"' not in block:
             return self._tidy_unquoted(block)
         is_plain = self.separator == self.delimiter != SPACES
-        if is_plain and b' "' not in block:
+        if is_plain and (b" " not in block or b' "' not in block):  # one byte is found far faster
             return block
         edge = rb"\s" if self.separator == SPACES else re.escape(self.separator[-1].encode())
         padding = b"" if self.separator == SPACES else b" *+"

@@ -58,9 +58,10 @@ def find_top(
         return top(n, ["", *header], lacks_corner=True)
     verdict = _is_header(header, body, hints) if hints.header is None else hints.header
     if verdict is None and hints.must_be_sure:
+        wide = " If the table is wide, give --layout wide." * (width > 2 and not hints.layout)
         raise InputError(
             f"{place(n)}: cannot tell whether '{', '.join(rows[n][:6])[:200]}' is a header or an "
-            "entry. Say which with --header or --no-header."
+            f"entry. Say which with --header or --no-header.{wide}"
         )
     if verdict:
         return top(n, header)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -41,14 +40,14 @@ class Blocks:
 
     def piece(self, number: int) -> tuple[int, bytes]:
         """Each piece ends, and the next begins, with the line feed that follows a fixed offset."""
-        begin = self.start + number * BLOCK_BYTES
         with self.text.open() as stream:
-            stream.seek(begin, io.SEEK_CUR)
-            skipped = len(self.text.rest_of_line(stream)) if number else 0
-            if skipped > BLOCK_BYTES:
-                return begin, b""
-            block = stream.read(BLOCK_BYTES - skipped)
-            return begin + skipped, block + self.text.rest_of_line(stream)
+            origin, bounds = stream.tell(), [self.start]
+            for cut in range(max(1, number), number + 2):
+                at = stream.seek(origin + self.start + cut * BLOCK_BYTES) - origin
+                bounds.append(at + len(self.text.rest_of_line(stream)))
+            begin, end = bounds[-2:]
+            stream.seek(origin + begin)
+            return begin, stream.read(end - begin)
 
     def in_turn(
         self,

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
+import numpy as np
+
 from pmf_dask.errors import InputError
 from pmf_dask.ingestion.files import File
 from pmf_dask.ingestion.limits import MAX_LINE_BYTES, MAX_WIDE_LINE_BYTES
@@ -133,7 +135,7 @@ def is_row(line: bytes) -> bool:
 def count_lines(block: bytes) -> int:
     """How many line ends it has."""
     lone_returns = block.count(b"\r") - block.count(b"\r\n") if b"\r" in block else 0
-    return block.count(b"\n") + lone_returns
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) + lone_returns
 
 
 def decoded(line: bytes) -> str:
