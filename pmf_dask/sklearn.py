@@ -52,13 +52,16 @@ class _Estimator(base.TransformerMixin, base.BaseEstimator):
             "zero" if sparse.issparse(X) and "zero" in absents else absents[0]
         )
         options = {name: getattr(self, name) for name in ("model", "method", "rank", "sweeps")}
-        options |= {"absent": self.absent_, "seed": seed, "set": self.settings or {}, "chains": 1}
+        options |= {"absent": self.absent_, "seed": seed, "set": self._settings(), "chains": 1}
         self._fit = MatrixFit(
             validated(FitOptions, options, ""), X.shape, self._cells(X), self.threads
         )
         self.components_ = self._fit.columns.T
         self.n_iter_ = self._fit.sweeps
         return self
+
+    def _settings(self) -> dict[str, Any]:
+        return self.settings or {}
 
     def _checked(self, X: Any, reset: bool = False) -> Any:
         if not reset:
@@ -109,6 +112,11 @@ class Factorizer(base.ClassNamePrefixFeaturesOutMixin, _Estimator):
     def transform(self, X: Any) -> Array:
         X = self._checked(X)
         return self._fit.factors(X.shape[0], self._cells(X)).astype(X.dtype)
+
+    def _settings(self) -> dict[str, Any]:
+        """No biases by default: what a sample's bias took up would be missing from its factors."""
+        has_biases = self.model in PRESETS and "biases" in PRESETS[self.model].settings
+        return ({"biases": False} if has_biases else {}) | super()._settings()
 
     @property
     def _n_features_out(self) -> int:

@@ -1,13 +1,24 @@
 """The manual agrees with the product."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
 
 import pmf_dask as pmf
 from pmf_dask.models.catalogue import ALIASES, PRESETS
 from pmf_dask.models.request import Settings
+from tests.runs import ratings
 
 ROOT = Path(__file__).parents[1]
+
+
+def recipes(*libraries):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S)
+    return [next(block for block in blocks if library in block) for library in libraries]
 
 
 def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
@@ -15,8 +26,42 @@ def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     for page in ("usage.md", "runs.md"):
         (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
         exec(code, {})
+    for code in recipes("duckdb", "sklearn"):
+        exec(code, {})
     assert "noise_sd" in capsys.readouterr().out
     assert pmf.open_run("run.zarr").summary()["heldout"]["rmse"] < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "package", "line"),
+    [
+        (
+            "dagster",
+            "dagster==1.13.35",
+            "dagster asset materialize -f job.py --select published_run",
+        ),
+        ("airflow", "apache-airflow==3.3.2", "airflow db migrate && airflow dags test pmf"),
+    ],
+)
+def test_another_scheduler_calls_the_command(library, package, line, tmp_path):
+    """Each in an environment of its own, as it would be deployed."""
+    (tmp_path / "job.py").write_text(recipes(library)[0].replace("/data", str(tmp_path)))
+    ratings().to_csv(tmp_path / "ratings.csv", index=False)
+    (tmp_path / "job.toml").write_text("model = 'vbmf'\nrank = 2\n")
+    (tmp_path / "dagster.yaml").write_text("telemetry: {enabled: false}\n")
+    (tools := tmp_path / "bin").mkdir()
+    (tools / "pmf-dask").symlink_to(Path(sys.executable).with_name("pmf-dask"))
+    environment = {name: value for name, value in os.environ.items() if "PREFECT_" not in name}
+    environment |= dict.fromkeys(("DAGSTER_HOME", "AIRFLOW__CORE__DAGS_FOLDER"), str(tmp_path))
+    environment |= {name: str(tmp_path / name) for name in ("AIRFLOW_HOME", "PREFECT_HOME")}
+    environment |= {
+        "PATH": f"{tools}:{os.environ['PATH']}",
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+    }
+    uv = [os.environ.get("UV", "uv"), "run", "--isolated", "--no-project", "--with", package]
+    subprocess.run([*uv, "sh", "-c", line], cwd=tmp_path, env=environment, check=True)
+    assert pmf.open_run(tmp_path / "job").summary()["verdict"] == "converged"
 
 
 def test_the_tables_of_presets_and_settings_match_the_catalogue():

@@ -52,7 +52,9 @@ def next_steps(
     elif in_use == rank < sorted(summary["shape"])[-2]:
         steps.append(f"All {rank} components are in use. Try a higher --rank, or select-rank.")
     elif 2 * in_use < rank:
-        steps.append(f"Only {in_use} of {rank} components are in use. A lower --rank saves time.")
+        steps.append(
+            f"Only {in_use} of {rank} components are strong. Try a lower --rank for speed."
+        )
     return steps or ["Nothing here needs attention."]
 
 

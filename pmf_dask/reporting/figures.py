@@ -68,7 +68,7 @@ def _histogram(name: str, values: Array, converged: float, stable: float) -> str
     axes.hist(values, bins=40, range=(min(both), max(both)), color=_COLOURS[0])
     axes.axvline(stable, color=_COLOURS[1], linestyle="--", label="stable")
     axes.axvline(converged, color=_COLOURS[2], linestyle="--", label="converged")
-    axes.legend(frameon=False, fontsize=8)
+    axes.legend(frameon=False, fontsize=8, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     return _image(axes)
 
 
@@ -76,6 +76,7 @@ def _axes(across: str, up: str) -> Any:
     axes = Figure(figsize=(3.6, 2.3), layout="constrained").subplots()
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8)
+    axes.locator_params(nbins=6)
     axes.set_xlabel(across, fontsize=9)
     axes.set_ylabel(up, fontsize=9)
     axes.yaxis.get_offset_text().set_fontsize(8)
