@@ -57,10 +57,10 @@ def ingest(
     client: Client | None = None,
     **options: Any,
 ) -> Dataset:
-    """Store files, a DataFrame or a SciPy sparse array as a data set at `out`.
+    """Store files, a table or an array as a data set at `out`.
 
-    Options: modes, value, duplicates, ordered, holdout, rename, header; and without a client,
-    scheduler, cluster, or workers, threads and memory_limit.
+    Options: the flags of `pmf-dask ingest`, such as modes, value, layout and holdout; and without
+    a client, scheduler, cluster, or workers, threads and memory_limit.
     """
     own, cluster = _split(IngestOptions, options, client)
     with cluster as client:

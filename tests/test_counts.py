@@ -36,6 +36,13 @@ def test_held_out_fives_are_not_taken_for_zeros(fit, model, method):
     assert run.summary()["heldout"]["rmse"] < 0.5
 
 
+@pytest.mark.parametrize("model", ["poisson-nmf", "hpf"])
+def test_spare_components_do_not_fit_the_start_by_vb(fit, model):
+    summary = fit(long_table(np.full((20, 20), 5)), holdout=0.3, model=model).summary()
+    assert (summary["rank"], summary["effective_rank"]) == (20, 1)
+    assert summary["heldout"]["rmse"] < 0.3
+
+
 @pytest.mark.parametrize(("model", "method"), [("poisson-cp", "vb"), ("poisson-cp", "gibbs")])
 @pytest.mark.slow
 def test_ten_entries_among_1e20_cells(fit, model, method):

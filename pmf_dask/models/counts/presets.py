@@ -23,6 +23,8 @@ from pmf_dask.models.request import Request
 
 SHAPE = 0.3
 CONCENTRATION = 0.05
+# From rougher first rows VB keeps components that only fit that roughness, and its ELBO ends lower.
+VB_START_SHAPE = 10.0
 _METHODS = {"svi": "vb", "multiplicative": "em"}
 
 
@@ -123,6 +125,7 @@ def _poisson(
         priors=tuple(priors),
         start_means=(*means, 1.0),
         exposure=exposure,
+        start_shape=VB_START_SHAPE if _method(request) == "vb" else 1.0,
         **more,
     )
     return CountModel(spec)
