@@ -2,52 +2,17 @@
 
 import json
 import threading
-from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
 
 import pmf_dask as pmf
-from pmf_dask.options import RunOptions
 from pmf_dask.publishing import pointer, retention
-from pmf_dask.publishing.folder import Folder
-from pmf_dask.publishing.stages import Stages
 from pmf_dask.storage.checkpoints import History
 from pmf_dask.storage.lease import lease
-from pmf_dask.storage.publication import published
+from tests.jobs import Job
 from tests.runs import Interrupted, ratings
-
-OPTIONS = {"model": "vbmf", "rank": 2, "holdout": 0.2, "require": "nothing", "sweeps": 15}
-
-
-class Job:
-    def __init__(self, folder, client):
-        self.source, self.folder, self.client = folder / "in.csv", Folder.at(folder / "job"), client
-
-    def use(self):
-        return nullcontext(self.client)
-
-    def fit(self, frame=None, report=lambda _: None, **options):
-        if frame is not None:
-            frame.to_csv(self.source, index=False)
-        self.stages = Stages(self.folder, RunOptions(**OPTIONS | options), self)
-        self.data = self.stages.ingest(str(self.source))
-        self.stages.check_columns(self.data)
-        return self.stages.fit(self.data, report)
-
-    def publish(self, frame=None, **options):
-        run = self.fit(frame, **options)
-        pointer.publish(self.folder, run, self.stages.began)
-        return run
-
-    def gate(self, frame=None, **options):
-        run = self.fit(frame, **options)
-        self.stages.gate(self.data, run, self.stages.diagnose(self.data, run))
-
-    @property
-    def published(self):
-        return published(self.folder.store)
 
 
 @pytest.fixture

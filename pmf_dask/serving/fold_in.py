@@ -173,13 +173,7 @@ def _write(client: Client, folding: _Folding) -> None:
         checksums[f"{group}/{name}"] = write_labels(out, f"{group}/{name}", data.labels(mode), name)
     path = f"{FACTORS}/{name}_degree"
     checksums[path] = write_array(out, path, degree, dimensions=[name])
-    replaced = set(map(array_of, checksums)) | _OF_THE_OLD_ROWS
-    kept = {key: c for key, c in parent.manifest.checksums.items() if array_of(key) not in replaced}
-    list(
-        map_in_order(
-            client, partial(copy_array, parent.store, out), sorted(set(map(array_of, kept)))
-        )
-    )
+    checksums |= _copy_the_rest(client, parent, out, set(map(array_of, checksums)))
     summary = layout.summary | {
         "shape": [info.size for info in layout.modes],
         "fingerprint": data.manifest.fingerprint,
@@ -187,7 +181,13 @@ def _write(client: Client, folding: _Folding) -> None:
         "init": None,
         "fold_in": {"run": parent.store.relative_to(out), "mode": name} | facts,
     }
-    finish_run(out, layout.model_copy(update={"checksums": checksums | kept, "summary": summary}))
+    finish_run(out, layout.model_copy(update={"checksums": checksums, "summary": summary}))
+
+
+def _copy_the_rest(client: Client, parent: RunReader, out: Store, written: set[str]) -> Checksums:
+    paths = set(map(array_of, parent.manifest.checksums)) - written - _OF_THE_OLD_ROWS
+    list(map_in_order(client, partial(copy_array, parent.store, out), sorted(paths)))
+    return {key: own for key, own in parent.manifest.checksums.items() if array_of(key) in paths}
 
 
 def _count(folding: _Folding, degree: Array) -> dict[str, Any]:

@@ -14,7 +14,10 @@ import pytest
 import pmf_dask as pmf
 from deploy.local_stack import BUCKET, S3Server, scheduler_command, worker_command
 from pmf_dask import api
+from pmf_dask.publishing import retention
+from pmf_dask.publishing.folder import Folder
 from pmf_dask.storage.store import Store
+from tests.jobs import Job
 from tests.operations.rig import ROOT, bits, counts, get_under_way, upload
 
 pytestmark = pytest.mark.slow
@@ -44,6 +47,27 @@ def test_every_verb_in_a_bucket_gives_what_it_gives_on_disk(url, client, tmp_pat
     Store(url).delete("run/factors/item_factors/c/0/0")
     with pytest.raises(pmf.InputError, match=f"{url}/run/factors/item_factors/c/0/0 is damaged"):
         api.verify(f"{url}/run", **here)
+
+
+def test_a_flows_folder_and_all_that_follows_a_fit_in_a_bucket(url, client, tmp_path):
+    frame, here, job = counts(), {"client": client}, Job(tmp_path, client)
+    job.folder = Folder.at(f"{url}/job")
+    job.publish(frame[200:])
+    time.sleep(1.1)  # a bucket keeps times to the second
+    run = job.publish(frame, warm_start=True, recommend=2)
+    job.stages.diagnose(job.data, run)
+    retention.prune(job.folder, 1, job.stages.began)
+    assert (job.folder.stores("runs"), job.folder.stores("datasets")) == ([run], [job.data.store])
+    assert list(job.stages.score(run)) == ["recommendations"]
+    assert job.stages.score(run) == {}
+
+    folded = pmf.fold_in(f"{url}/job", frame[:50], f"{url}/folded", mode="user", **here)
+    assert pmf.recommend(folded, f"{url}/top.csv", top=1, **here) == frame[:50].user.nunique()
+    assert pmf.export(folded, f"{url}/factors")["rms_error"] < 1e-4
+    for _ in range(2):
+        pmf.report(f"{url}/job", f"{url}/report.html", **here)
+    assert b"Biases alone" in bytes(Store(url).get("report.html"))
+    assert pmf.verify(folded, **here)["kind"] == "run"
 
 
 def test_wrong_keys_and_a_server_that_stays_down_give_one_message(s3, url, launch, data):

@@ -1,0 +1,40 @@
+"""The flow's stages in a row, without Prefect and on a given client."""
+
+from contextlib import nullcontext
+
+from pmf_dask.options import RunOptions
+from pmf_dask.publishing import pointer
+from pmf_dask.publishing.folder import Folder
+from pmf_dask.publishing.stages import Stages
+from pmf_dask.storage.publication import published
+
+OPTIONS = {"model": "vbmf", "rank": 2, "holdout": 0.2, "require": "nothing", "sweeps": 15}
+
+
+class Job:
+    def __init__(self, folder, client):
+        self.source, self.folder, self.client = folder / "in.csv", Folder.at(folder / "job"), client
+
+    def use(self):
+        return nullcontext(self.client)
+
+    def fit(self, frame=None, report=lambda _: None, **options):
+        if frame is not None:
+            frame.to_csv(self.source, index=False)
+        self.stages = Stages(self.folder, RunOptions(**OPTIONS | options), self)
+        self.data = self.stages.ingest(str(self.source))
+        self.stages.check_columns(self.data)
+        return self.stages.fit(self.data, report)
+
+    def publish(self, frame=None, **options):
+        run = self.fit(frame, **options)
+        pointer.publish(self.folder, run, self.stages.began)
+        return run
+
+    def gate(self, frame=None, **options):
+        run = self.fit(frame, **options)
+        self.stages.gate(self.data, run, self.stages.diagnose(self.data, run))
+
+    @property
+    def published(self):
+        return published(self.folder.store)
