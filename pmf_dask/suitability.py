@@ -1,4 +1,4 @@
-"""Refusing data that a model's likelihood cannot have, before any work is done."""
+"""Refusing data and options that a model cannot take, before any work is done."""
 
 from __future__ import annotations
 
@@ -8,8 +8,53 @@ import numpy as np
 
 from pmf_dask.errors import InputError
 from pmf_dask.kernels.layout import Array
-from pmf_dask.models.domains import Domain
-from pmf_dask.storage.dataset import DatasetReader, Role, ValueSummary
+from pmf_dask.models.catalogue import PRESETS
+from pmf_dask.models.domains import BINARY, Domain
+from pmf_dask.storage.dataset import DatasetManifest, DatasetReader, Role, ValueSummary
+
+
+def require_absent(model: str, absent: str | None) -> None:
+    preset = PRESETS[model]
+    if absent in (None, *preset.absents):
+        return
+    others = ", ".join(name for name, other in PRESETS.items() if absent in other.absents)
+    reason, cure = "", f"a model that can: {others}"
+    if preset.not_zero:
+        reason, cure = (
+            f": {preset.not_zero[0]}",
+            f"--model {preset.not_zero[1]}, the nearest that can",
+        )
+    raise InputError(
+        f"The model {model} cannot take --absent {absent}{reason}. Use --absent "
+        f"{preset.absents[0]}, or {cure}."
+    )
+
+
+def require_side(model: str, is_given: bool) -> None:
+    if PRESETS[model].side and not is_given:
+        raise InputError(
+            f"The model {model} needs features. Give a table of them as --side MODE=FILE, or use "
+            "--model bpmf."
+        )
+    if is_given and not PRESETS[model].side:
+        raise InputError(
+            f"The model {model} takes no --side. Use --model side-mf, or leave it out."
+        )
+
+
+def require_structure(data: DatasetManifest, model: str) -> None:
+    preset = PRESETS[model]
+    if preset.max_order and len(data.modes) > preset.max_order:
+        raise InputError(
+            f"The model {model} is of matrices, and the data set has {len(data.modes)} modes. Use "
+            f"--model {'sb-rpca' if preset.robust else 'sparse-bmc'}, which takes tensors."
+        )
+    if data.weight_name is not None and not preset.weighs:
+        others = ", ".join(name for name, other in PRESETS.items() if other.weighs)
+        raise InputError(
+            f"The model {model} cannot use the data set's weights ({data.weight_name}). Ingest "
+            f"again without --weight, or use a model that can: {others}."
+        )
 
 
 def require_suitable(data: DatasetReader, domain: Domain, model: str, method: str) -> None:
@@ -51,6 +96,8 @@ def _describe(data: DatasetReader, cell: Array) -> str:
 
 
 def _cure(summary: ValueSummary, value: float, domain: Domain) -> str:
+    if domain == BINARY and value in (-1, 2):
+        return "Recode the values as 0 and 1, as --transform binarize does, or use --model bpmf."
     if min(summary.minimum, value) < 0:
         return "Use --model bpmf, or --model gaussian-nmf --method vb for non-negative factors."
     if domain.whole and domain.high > 1:

@@ -1,6 +1,7 @@
 """Runs a model's own steps through the engine's own sweep, on entries held in memory."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from pmf_dask.engine.team import Alone
 from pmf_dask.models.catalogue import PRESETS
 from pmf_dask.models.protocol import DataFacts
 from pmf_dask.models.request import Request, Settings
+from pmf_dask.models.spread import measure, sample_of
 from pmf_dask.storage.dataset import BlockInfo, Role, StoredBlock
 
 
@@ -21,22 +23,45 @@ class Inline(ThreadPoolExecutor):
 
 def facts_of(shape, values, masked=0):
     return DataFacts(
-        tuple(shape), len(values), masked, float(values.mean()), float(values.std()), values.max()
+        tuple(shape),
+        len(values),
+        int(masked),
+        float(values.mean()),
+        float(values.std()),
+        values.max(),
     )
 
 
-def build_model(preset, method, rank, facts, absent="missing", warmup=0, **settings):
+def with_spread(facts, preset, cells, values):
+    """Add what a fit measures on the features, for cells that are all training entries."""
+    own = PRESETS[preset]
+    if not (own.robust or own.feature_means):
+        return facts
+    centre, spread = measure(sample_of(cells[:, -1], values), own.robust, own.feature_means)
+    return replace(facts, centre=centre, spread=spread)
+
+
+def build_model(preset, method, rank, facts, absent="missing", warmup=0, side=None, **settings):
+    """A preset that needs features gets made-up ones for the last mode."""
+    if PRESETS[preset].side and side is None:
+        side = {len(facts.shape) - 1: np.random.default_rng(0).normal(size=(facts.shape[-1], 2))}
+    if preset == "weighted-mf":
+        facts = replace(facts, weight=facts.weight or 1.0)
     settings = Settings(**{"dtype": "float64"} | settings)
-    return PRESETS[preset].build(Request(method, rank, absent, warmup, settings), facts)
+    request = Request(method, rank, absent, warmup, settings, side=side or {})
+    return PRESETS[preset].build(request, facts)
 
 
 class Chain:
     """`cells` is (entries, order). Each mode is one block, and the table holds every row."""
 
-    def __init__(self, model, shape, cells, values, masked=None, seed=0, changing=False):
+    def __init__(
+        self, model, shape, cells, values, masked=None, seed=0, changing=False, weights=None
+    ):
         """If the data is `changing`, blocks are streamed, and so follow `values`."""
         self.model, self.shape, self.cells, self.seed = model, tuple(shape), cells, seed
         self.masked = np.zeros(len(cells), bool) if masked is None else masked
+        self.weights = weights
         self.starts = np.cumsum([0, *shape])
         self._blocks = [self._block(mode) for mode in range(len(shape))]
         infos = [
@@ -59,7 +84,10 @@ class Chain:
 
     def _read(self, mode, number):
         indptr, others, order, role = self._blocks[mode]
-        return StoredBlock(indptr, others, np.where(self.masked, 0, self.values)[order], role)
+        weight = None if self.weights is None else self.weights[order]
+        return StoredBlock(
+            indptr, others, np.where(self.masked, 0, self.values)[order], role, weight
+        )
 
     def run(self, steps):
         self.shared = self.sweeper.run(steps, self.rows, self.shared, (self.seed, 0, self.number))
@@ -70,6 +98,11 @@ class Chain:
             self.run(self.model.sweep(self.number))
         return self
 
+    def converge(self, cap=1000):
+        while self.number < cap and not self.model.finished(self.shared):
+            self.sweep()
+        return self
+
     def mode(self, mode):
         """A mode's rows, as views that a test may set."""
         return {name: a[self.starts[mode] : self.starts[mode + 1]] for name, a in self.rows.items()}
@@ -78,3 +111,22 @@ class Chain:
         return self.model.watch(
             self.shared, self.rows, (cells + self.starts[:-1]).astype(np.int32, order="C")
         )
+
+
+def fitted(chain):
+    """A matrix's signal, from the state as a run would store it."""
+    model, shared = chain.model, chain.shared
+    left, right = (model.report_rows(chain.mode(mode), shared, mode) for mode in (0, 1))
+    signal = left["factors"] @ right["factors"].T + model.report_shared(shared)[0]["intercept"]
+    return signal + left["bias"][:, None] + right["bias"] if "bias" in left else signal
+
+
+def matrix_chain(preset, method, matrix, rank, warmup=None, seed=0, **settings):
+    """With the product's own defaults. NaN is missing."""
+    cells = np.argwhere(~np.isnan(matrix))
+    values = matrix[tuple(cells.T)]
+    facts = with_spread(facts_of(matrix.shape, values), preset, cells, values)
+    if warmup is None:
+        warmup = 25 if method == "gibbs" else PRESETS[preset].warmup(method)
+    model = build_model(preset, method, rank, facts, warmup=warmup, **settings)
+    return Chain(model, matrix.shape, cells, values, seed=seed)

@@ -13,7 +13,7 @@ from pmf_dask.engine.deal import Deal
 from pmf_dask.engine.team import LEADER
 from pmf_dask.errors import InputError
 from pmf_dask.kernels.layout import Array
-from pmf_dask.models.protocol import Model, RawBlock
+from pmf_dask.models.protocol import Model, RawBlock, holds_every_row
 from pmf_dask.storage.checkpoints import CHUNK_ROWS
 from pmf_dask.storage.dataset import BlockInfo, DatasetManifest
 from pmf_dask.workers.tasks import PROCESS_BYTES
@@ -134,7 +134,7 @@ def plan_memory(model: Model, data: DatasetManifest, capacities: Sequence[Capaci
     blocks = data.blocks
     deal = Deal.among(blocks, [capacity.threads for capacity in capacities])
     modes, line, cost = range(len(blocks)), row_bytes(model), _BlockCost.of(model, len(blocks))
-    own, received, sent = _row_counts(deal, len(capacities))
+    own, received, sent = _row_counts(deal, len(capacities), holds_every_row(model))
     travelling = travelling_bytes(model)
     rounds = [exchange_rounds(rows * travelling, len(capacities)) for rows in deal.shape]
     budgets = []
@@ -179,7 +179,7 @@ def _result_bytes(data: DatasetManifest, line: int) -> int:
     return int(max(scoring, _PACKET_COPIES * min(CHUNK_ROWS, shape.max()) * line))
 
 
-def _row_counts(deal: Deal, members: int) -> tuple[Array, Array, Array]:
+def _row_counts(deal: Deal, members: int, every_row: bool) -> tuple[Array, Array, Array]:
     """Rows that are owned, received and sent, each as (member, mode).
 
     Entries are taken to hit rows evenly. Real data has favourites, and so refers to fewer.
@@ -191,6 +191,7 @@ def _row_counts(deal: Deal, members: int) -> tuple[Array, Array, Array]:
         entries[member, mode] = sum(block.entries + block.masked for block in dealt)
     references = entries.sum(axis=1, keepdims=True) - entries
     wanted = -np.expm1(-references / deal.shape)  # the chance that a member refers to a given row
+    wanted = np.maximum(wanted, every_row)
     return own, (deal.shape - own) * wanted, own * (wanted.sum(axis=0) - wanted)
 
 

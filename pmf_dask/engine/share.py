@@ -9,7 +9,7 @@ import numpy as np
 
 from pmf_dask.engine.deal import Deal
 from pmf_dask.kernels.layout import Array, aligned_zeros
-from pmf_dask.models.protocol import BlockEntries, Model, RawBlock, Rows, Span
+from pmf_dask.models.protocol import BlockEntries, Model, RawBlock, Rows, Span, holds_every_row
 from pmf_dask.storage.dataset import Role, StoredBlock
 
 Reader = Callable[[int, int], StoredBlock]
@@ -35,7 +35,7 @@ class Share:
         self.model, self.deal, self.member, self._read = model, deal, member, read
         self.modes = range(len(deal.shape))
         self._entries: dict[tuple[int, int], BlockEntries] = {}
-        wanted = [np.zeros(size, bool) for size in deal.shape]
+        wanted = [np.full(size, holds_every_row(model)) for size in deal.shape]
         for mode in self.modes:
             wanted[mode][cells[:, mode]] = True
             for number in deal.numbers(mode, member):  # a piece needs its row, owned or not
@@ -99,7 +99,8 @@ class Share:
     def _load(self, mode: int, number: int) -> BlockEntries:
         block = self._read(mode, number)
         masked = block.role != Role.TRAINING.value
-        return self.model.entries(RawBlock(mode, block.indptr, block.index, block.value, masked))
+        raw = RawBlock(mode, block.indptr, block.index, block.value, masked, block.weight)
+        return self.model.entries(raw)
 
     def _renumbered(self, mode: int, entries: BlockEntries) -> BlockEntries:
         index = np.empty(entries.others.shape, np.int32)

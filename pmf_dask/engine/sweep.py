@@ -72,7 +72,7 @@ class Sweeper:
             letters: list[Any] = [({}, enclosed)] * self.team.size
             for peer, places in self._outgoing[mode].items():
                 some = _portion(places, turn, rounds)
-                lines = {name: rows[name].take(some, 0) for name in self._travelling}
+                lines = {name: rows[name].take(some, 0) for name in self._travelling if rows}
                 letters[peer] = lines, enclosed if peer == LEADER else None
             letters = all_to_all(self.team, letters)
             for peer, home in homes.items():
@@ -84,13 +84,16 @@ class Sweeper:
     def _step(self, step: Step, rows: Rows, shared: Shared, place: tuple[int, ...]) -> Shared:
         if isinstance(step, GlobalStep):
             return self._on_leader(lambda rng: step.update(shared, rng), place)
-        key = make_key(*place, "rows")
+        key, written = make_key(*place, "rows"), rows
         if isinstance(step, RowStep):
             spans = self._spans[step.mode].values()
             own = self._map(lambda span: step.update(shared, key, rows, span), spans)
+        elif step.skip and step.skip(shared):
+            return shared
         else:
             own = self._update_from_entries(step, rows, shared, key)
-        by_member = self.spread_rows(step.mode, rows, own)
+            written = rows if step.writes else {}
+        by_member = self.spread_rows(step.mode, written, own)
 
         def conclude(rng: np.random.Generator) -> Shared:
             sums = reduce(_add, (block for blocks in by_member for block in blocks))

@@ -35,6 +35,8 @@ class RowProblem:
     base_weight: float = 0.0  # the weight of the cells that `precision` already counts
     key: np.uint64 | None = None  # draw the rows; without a key, take their means
     relaxation: float = 0.0
+    shifts: Array | None = None  # (block's rows, unknowns): what each row's prior adds to `shift`
+    by_row: bool = False  # return the totals of each row of the block, not their sum
 
     @property
     def biased(self) -> bool:
@@ -94,7 +96,8 @@ def _update(
     table: Table,
     problem: RowProblem,
 ) -> Array:
-    rows, totals = np.arange(chosen.start, chosen.stop, chosen.step, dtype="i4"), np.zeros(4)
+    rows = np.arange(chosen.start, chosen.stop, chosen.step, dtype="i4")
+    totals = np.zeros((chosen.stop if problem.by_row else 1, 4))
     working = table.mean.dtype
     while len(rows):
         doubtful = np.empty_like(rows)
@@ -112,7 +115,7 @@ def _update(
             totals,
         )
         rows, working = doubtful[:doubts], _FLOAT64
-    return totals
+    return totals if problem.by_row else totals[0]
 
 
 def _system_shape(rank: int) -> tuple[int, int]:
@@ -130,6 +133,7 @@ def _conditional(problem: RowProblem, working: np.dtype[Any]) -> Conditional:
     base[size, :unknowns] = problem.shift
     return Conditional(
         base,
+        np.empty((0, 0)) if problem.shifts is None else np.ascontiguousarray(problem.shifts, "f8"),
         float(problem.base_weight),
         problem.rank,
         problem.biased,

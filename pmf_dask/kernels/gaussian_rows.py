@@ -2,7 +2,8 @@
 
 A row's unknowns are its factors, then its bias if the model has biases. With its record's sums A
 and b, its precision is P = base + τA = LLᵀ, and its mean is L⁻ᵀw, where w = L⁻¹(base shift + τb).
-VB takes the factors and the bias as independent.
+VB takes the factors and the bias as independent. A row's own scale narrows its draw; what it does
+to q's covariance and to the totals is left to the caller, who may first update it.
 """
 
 from __future__ import annotations
@@ -36,14 +37,15 @@ from pmf_dask.kernels.vectors import (
 MAX_PIVOT_LOSS = 1e3  # P_kk / L_kk²
 MAX_SIGNAL_TO_NOISE = 1e3  # (τΣy² + |w|²) / 2 for each entry and unknown
 
-# What `update` adds up over rows. The misfit is τΣy² - 2uᵀ(right-hand side) + uᵀPu.
-MISFIT, RESIDUAL, LOG_DETERMINANT, WEIGHTED_BIAS_VARIANCE = range(4)
+# What `update` sums, over all rows or for each. The misfit is τΣy² - 2uᵀ(right-hand side) + uᵀPu.
+MISFIT, RESIDUAL, LOG_DETERMINANT, WEIGHT = range(4)
 
 
 class Conditional(NamedTuple):
     """What the rows of one update share."""
 
     base: Array  # in the shape of a system: the precision and shift of a row with no entries
+    shifts: Array  # (block's rows, unknowns), or empty: each row's own addition to the shift
     base_weight: float  # the weight of the cells that `base` already counts
     rank: int
     biased: bool
@@ -116,6 +118,18 @@ def _load_systems(work: Lanes, given: Conditional, size: int, diagonal_vb: bool)
 
 
 @part
+def _add_shifts(work: Lanes, shifts: Array, rows: Array, size: int) -> None:
+    for lane in range(min(LANES, len(rows))):
+        for k in range(shifts.shape[1]):
+            work.system[size, k, lane] += shifts[rows[lane], k]
+
+
+@inlined
+def _own_scale(table: Table, row: int) -> float:
+    return peek(table.scale, row) if len(table.scale) else 1.0
+
+
+@part
 def _draw_noise(
     work: Lanes, given: Conditional, table: Table, rows: Array, at: int, first: int, position: int
 ) -> None:
@@ -124,9 +138,10 @@ def _draw_noise(
     for lane in range(LANES):
         row = peek(rows, min(at + lane, len(rows) - 1))
         stream = row_stream(given.key, position + row)
+        sd = 1 / math.sqrt(peek(table.scale, first + row)) if len(table.scale) else 1.0
         for k in range(given.rank + given.biased):
             value, stream = normal(stream)
-            poke(work.noise, k * LANES + lane, value)
+            poke(work.noise, k * LANES + lane, sd * value)
         for q in range(0, width, LANES):
             store(work.staged, lane * width + q, load(table.mean, (first + row) * width + q))
         poke(work.checks, LANES + lane, peek(table.bias, first + row))
@@ -145,6 +160,9 @@ def _solve(work: Lanes, given: Conditional, size: int) -> None:
     columns, zero = system.shape[1], like(system, 0.0)
     factorize(system, size)
     relaxed = given.draw and given.relaxation != 0
+    # A row that float32 failed on leaves NaN in its lane, padding included.
+    for k in range(given.rank + given.biased, len(solution)):
+        store(solution, k * LANES, zero)
     if relaxed:
         multiply_transposed(system, size, solution)
     old, new = like(system, given.relaxation), like(system, math.sqrt(1 - given.relaxation**2))
@@ -158,8 +176,6 @@ def _solve(work: Lanes, given: Conditional, size: int) -> None:
         explained, moved = explained + whitened * whitened, moved + step * step
         pivot = load(system, k * (columns + 1) * LANES)
         loss = larger(loss, load(work.diagonal, k * LANES) * pivot * pivot)
-    for k in range(given.rank + given.biased, len(solution)):
-        store(solution, k * LANES, zero)
     solve_transposed(system, size, solution)
     observed = load(work.checks, 0)
     store(work.checks, 0, observed - explained + moved), store(work.checks, LANES, loss)
@@ -193,7 +209,7 @@ def _store_spread(work: Lanes, rank: int, spread: Array, lane: int, target: int)
 
 @inlined
 def _store_row(
-    work: Lanes, given: Conditional, table: Table, lane: int, target: int, totals: Array
+    work: Lanes, given: Conditional, table: Table, lane: int, target: int, totals: Array, line: int
 ) -> None:
     width, at = table.mean.shape[1], lane * work.records.shape[1]
     _, summed, _, scalars = sections(width)
@@ -204,15 +220,15 @@ def _store_row(
         fitted += factors * load(work.records, at + summed + q)
     weight, bias = peek(work.records, at + scalars), peek(work.noise, lane)
     poke(table.bias, target, bias)
-    totals[MISFIT] += peek(work.checks, lane)
-    totals[RESIDUAL] += peek(work.records, at + scalars + 1) - total(fitted) - weight * bias
+    totals[line, MISFIT] += peek(work.checks, lane)
+    totals[line, RESIDUAL] += peek(work.records, at + scalars + 1) - total(fitted) - weight * bias
+    totals[line, WEIGHT] += weight
     if table.spread.shape[1]:
-        totals[LOG_DETERMINANT] += _store_spread(work, given.rank, table.spread, lane, target)
+        totals[line, LOG_DETERMINANT] += _store_spread(work, given.rank, table.spread, lane, target)
         if given.biased:
             variance = 1.0 / peek(work.diagonal, given.rank * LANES + lane)
             poke(table.bias_variance, target, variance)
-            totals[LOG_DETERMINANT] += math.log(variance)
-            totals[WEIGHTED_BIAS_VARIANCE] += (weight + given.base_weight) * variance
+            totals[line, LOG_DETERMINANT] += math.log(variance)
 
 
 @part
@@ -246,7 +262,7 @@ def update(
 
     Their records are summed from `entries`, unless `summed` has one for each row of the block.
     If `guarded`, rows that need more precision are left as they were, listed in `doubtful` and
-    counted in the result.
+    counted in the result. `totals` has one line, or one for each row of the block.
     """
     float_mode = swap_float_mode(FLUSH_DENORMALS)
     unknowns, width, spread = given.rank + given.biased, table.mean.shape[1], table.spread.shape[1]
@@ -271,6 +287,8 @@ def update(
                 lane * record_size,
             )
         _load_systems(work, given, size, spread == width)
+        if len(given.shifts):
+            _add_shifts(work, given.shifts, rows[at:], size)
         if given.draw:
             _draw_noise(work, given, table, rows, at, first, position)
         _solve(work, given, size)
@@ -279,13 +297,15 @@ def update(
         _unload_solutions(work, given.rank)
         for lane in range(count):
             row = peek(rows, at + lane)
-            terms = given.base_weight + peek(work.records, lane * record_size + scalars) + unknowns
-            trusted = (
-                peek(work.checks, LANES + lane) < MAX_PIVOT_LOSS
-                and peek(work.checks, 2 * LANES + lane) < 2 * MAX_SIGNAL_TO_NOISE * terms
+            terms = given.base_weight + peek(work.records, lane * record_size + scalars)
+            if len(summed) == 0 and given.absent_weight == 0:  # large weights add no terms
+                terms = float(peek(entries.indptr, row + 1) - peek(entries.indptr, row))
+            magnitude = peek(work.checks, 2 * LANES + lane) * _own_scale(table, first + row)
+            trusted = peek(work.checks, LANES + lane) < MAX_PIVOT_LOSS and (
+                magnitude < 2 * MAX_SIGNAL_TO_NOISE * (terms + unknowns)
             )
             if trusted or not guarded:
-                _store_row(work, given, table, lane, first + row, totals)
+                _store_row(work, given, table, lane, first + row, totals, row * (len(totals) > 1))
             else:
                 poke(doubtful, doubts, row)
                 doubts += 1

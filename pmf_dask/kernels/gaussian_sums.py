@@ -6,6 +6,9 @@ Absent cells are zeros of weight w₀ (0 when they are missing), and the caller 
 all cells. So an entry counts with d = w - w₀ and y = w(x - o) + w₀o. A row's *record* holds
 
     Σ d⟨hhᵀ⟩ (tiled) | Σ y⟨h⟩ | Σ d⟨h⟩ | Σ d Var h (diagonal VB) | Σ d, Σ y, Σ w(x - o)² - w₀o²
+
+and under q the last also has Σ d Var o. Where rows have scales, those of an entry's other rows
+multiply both w and w₀.
 """
 
 from __future__ import annotations
@@ -28,6 +31,7 @@ class Table(NamedTuple):
     spread: Array  # (rows, 0), variances (rows, width) or tiled covariances
     bias: Array  # (rows,)
     bias_variance: Array  # (rows,)
+    scale: Array  # (rows,), or empty: multiplies the precision of a row's prior and of its cells
 
 
 class Gather(NamedTuple):
@@ -49,13 +53,26 @@ def sections(width: int) -> tuple[int, int, int, int]:
 
 
 @inlined
-def _prefetch_row(table: Table, row: int) -> None:
+def prefetch_row(table: Table, row: int) -> None:
     width = table.mean.shape[1]
     for q in range(0, width, 2 * LANES):
         prefetch(table.mean, row * width + q)
         if table.spread.shape[1] == width:
             prefetch(table.spread, row * width + q)
     prefetch(table.bias, row)
+
+
+@inlined
+def _weight(entries: Entries, entry: int) -> float:
+    return peek(entries.weight, entry) if len(entries.weight) else 1.0
+
+
+@inlined
+def _scale(entries: Entries, entry: int, table: Table) -> float:
+    scale, others = 1.0, entries.others.shape[1]
+    for mode in range(others if len(table.scale) else 0):
+        scale *= peek(table.scale, peek(entries.others, entry * others + mode))
+    return scale
 
 
 @inlined
@@ -82,7 +99,7 @@ def _add_products(
     for p in range(0, width, LANES):
         for q in range(0, p + LANES, LANES):
             for entry in range(upcoming, min(upcoming + share, last_upcoming)):
-                _prefetch_row(table, peek(index, entry))
+                prefetch_row(table, peek(index, entry))
             upcoming += share
             c0 = c1 = c2 = c3 = c4 = c5 = c6 = c7 = shift = mass = zero
             if not fresh:
@@ -119,22 +136,34 @@ def _add_plain(
     record: Array,
     at: int,
 ) -> None:
-    """The common case: a matrix with unit weights whose absent cells are missing."""
+    """The common case: a matrix whose absent cells are missing."""
     index, mean, rows = entries.others, table.mean, work.rows
     width, targets = mean.shape[1], work.targets
-    sum_y = sum_yy = 0.0
+    even = len(entries.weight) + len(table.scale) == 0
+    weighted = rows if even else work.weighted
+    sum_d, sum_y, sum_yy = float(stop - start) if even else 0.0, 0.0, 0.0
     for first in range(start, max(stop, start + 1), BATCH):
         count = min(BATCH, stop - first)
-        for slot in range(count):
+        for slot in range(0 if even else count):
+            other = peek(index, first + slot)
+            y = peek(entries.value, first + slot) - intercept - peek(table.bias, other)
+            d = _weight(entries, first + slot) * _scale(entries, first + slot, table)
+            poke(targets, slot, y)
+            sum_d, sum_y, sum_yy = sum_d + d, sum_y + d * y, sum_yy + d * y * y
+            for q in range(0, width, LANES):
+                h = like(rows, load(mean, other * width + q))
+                store(rows, slot * width + q, h)
+                store(weighted, slot * width + q, like(rows, d) * h)
+        for slot in range(count if even else 0):
             other = peek(index, first + slot)
             y = peek(entries.value, first + slot) - intercept - peek(table.bias, other)
             poke(targets, slot, y)
             sum_y, sum_yy = sum_y + y, sum_yy + y * y
             for q in range(0, width, LANES):
                 store(rows, slot * width + q, load(mean, other * width + q))
-        fresh = first == start
-        _add_products(rows, rows, targets, count, record, at, fresh, table, index, first + BATCH)
-    _set_scalars(record, at + sections(width)[3], float(stop - start), sum_y, sum_yy)
+        fresh, upcoming = first == start, first + BATCH
+        _add_products(rows, weighted, targets, count, record, at, fresh, table, index, upcoming)
+    _set_scalars(record, at + sections(width)[3], sum_d, sum_y, sum_yy)
 
 
 @inlined
@@ -161,16 +190,17 @@ def _add_general(
         offset, slot = intercept, count * width
         for mode in range(others):
             other = peek(index, entry * others + mode)
-            _prefetch_row(table, peek(index, min(entry + AHEAD, last) * others + mode))
+            prefetch_row(table, peek(index, min(entry + AHEAD, last) * others + mode))
             offset += peek(table.bias, other)
             for q in range(0, width, LANES):
                 h = like(rows, load(mean, other * width + q))
                 store(rows, slot + q, h * load(rows, slot + q) if mode else h)
-        weight = peek(entries.weight, entry) if len(entries.weight) else 1.0
-        residual, d = peek(entries.value, entry) - offset, weight - absent_weight
-        y = weight * residual + absent_weight * offset
+        scale = _scale(entries, entry, table)
+        weight, as_absent = scale * _weight(entries, entry), scale * absent_weight
+        residual, d = peek(entries.value, entry) - offset, weight - as_absent
+        y = weight * residual + as_absent * offset
         sum_d, sum_y = sum_d + d, sum_y + y
-        sum_yy += weight * residual * residual - absent_weight * offset * offset
+        sum_yy += weight * residual * residual - as_absent * offset * offset
         if d == 0:
             for q in range(0, width, LANES):
                 place, h = at + linear + q, load(rows, slot + q)
@@ -200,7 +230,7 @@ def _multiply_in(table: Table, other: int, product: Array) -> None:
     mean, spread = table.mean, table.spread
     width, size = mean.shape[1], spread.shape[1]
     row, at = other * width, 0
-    for p in range(0, width, LANES):
+    for p in range(0, width if size else 0, LANES):
         # Variances are one vector of a tiled row's squares: the diagonal, laid flat.
         for q in range(p if size == width else 0, p + LANES, LANES):
             m, g = like(product, load(mean, row + q)), load(product, q)
@@ -217,6 +247,19 @@ def _multiply_in(table: Table, other: int, product: Array) -> None:
 
 
 @inlined
+def multiply_rows(table: Table, index: Array, entry: int, product: Array) -> None:
+    """The mean and the covariance of the product of an entry's other rows."""
+    width, size, others = table.mean.shape[1], table.spread.shape[1], index.shape[1]
+    first = peek(index, entry * others)
+    for q in range(0, width, LANES):
+        store(product, q, load(table.mean, first * width + q))
+    for q in range(0, size, LANES):
+        store(product, width + q, load(table.spread, first * size + q))
+    for mode in range(1, others):
+        _multiply_in(table, peek(index, entry * others + mode), product)
+
+
+@inlined
 def _add_spreads(
     entries: Entries,
     start: int,
@@ -227,16 +270,19 @@ def _add_spreads(
     record: Array,
     at: int,
 ) -> None:
-    """Add Σ d Cov h, which turns the products of means into ⟨hhᵀ⟩."""
+    """Add Σ d Cov h, which turns the products of means into ⟨hhᵀ⟩, and Σ d Var o."""
     index, spread = entries.others, table.spread
     width, size, others = table.mean.shape[1], spread.shape[1], index.shape[1]
+    squares, offset_variance = at + sections(width)[3] + 2, 0.0
     if size == width:
         at += sections(width)[2]
     for entry in range(start, stop):
-        d = (peek(entries.weight, entry) if len(entries.weight) else 1.0) - absent_weight
+        d = _weight(entries, entry) - absent_weight
         if d == 0:
             continue
+        d *= _scale(entries, entry, table)
         first, weight = peek(index, entry * others), like(record, d)
+        offset_variance += d * peek(table.bias_variance, first)
         if others == 1:
             ahead = peek(index, min(entry + 2, len(index) - 1))
             for q in range(0, size, LANES):
@@ -244,14 +290,12 @@ def _add_spreads(
                 c = like(record, load(spread, first * size + q))
                 store(record, at + q, load(record, at + q) + weight * c)
             continue
-        for q in range(0, width, LANES):
-            store(product, q, load(table.mean, first * width + q))
-        for q in range(0, size, LANES):
-            store(product, width + q, load(spread, first * size + q))
         for mode in range(1, others):
-            _multiply_in(table, peek(index, entry * others + mode), product)
+            offset_variance += d * peek(table.bias_variance, peek(index, entry * others + mode))
+        multiply_rows(table, index, entry, product)
         for q in range(0, size, LANES):
             store(record, at + q, load(record, at + q) + weight * load(product, width + q))
+    poke(record, squares, peek(record, squares) + offset_variance)
 
 
 @inlined
@@ -267,7 +311,7 @@ def sum_row(
 ) -> None:
     """Write one row's record at offset `at`."""
     first, last = peek(entries.indptr, row), peek(entries.indptr, row + 1)
-    plain = entries.others.shape[1] == 1 and len(entries.weight) == 0 and absent_weight == 0
+    plain = entries.others.shape[1] == 1 and absent_weight == 0
     _, _, variances, scalars = sections(table.mean.shape[1])
     for start in range(first, max(last, first + 1), FLUSH):
         stop = min(start + FLUSH, last)

@@ -25,6 +25,15 @@ def balancing_scales(seconds: list[Array]) -> list[Array]:
     return [np.diag(np.exp((logs.mean(axis=0) - own) / 2)) for own in logs]
 
 
+def principal_bases(unit: Array, sized: Array) -> list[Array]:
+    """For a matrix: make one mode's second moment the identity, and the other's diagonal."""
+    root = _root(unit)
+    axes = np.linalg.eigh(root.T @ sized @ root)[1][:, ::-1]
+    basis = root @ axes
+    basis *= np.where(basis[np.abs(basis).argmax(axis=0), np.arange(len(basis))] < 0, -1, 1)
+    return [np.linalg.inv(basis).T, basis]
+
+
 def _root(second: Array) -> Array:
     """A square root that exists for singular moments too."""
     values, vectors = np.linalg.eigh(second)

@@ -92,4 +92,5 @@ def without_masked(block: RawBlock) -> RawBlock:
         others=block.others[kept],
         value=block.value[kept],
         masked=block.masked[kept],
+        weight=None if block.weight is None else block.weight[kept],
     )

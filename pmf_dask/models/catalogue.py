@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from pmf_dask.models.counts import presets as counts
 from pmf_dask.models.gaussian import presets as gaussian
+from pmf_dask.models.gaussian.noise.binary import Logistic, Probit
+from pmf_dask.models.gaussian.noise.law import NoiseLaw
+from pmf_dask.models.gaussian.noise.mixtures import Laplace, LaplaceGig, Student
+from pmf_dask.models.gaussian.noise.outliers import RelevantOutliers, SpikeOutliers, TwoGaussians
+from pmf_dask.models.pca import presets as pca
 from pmf_dask.models.protocol import DataFacts, Model
 from pmf_dask.models.request import Request
 
@@ -19,6 +26,8 @@ METHOD_SETTINGS = {
     "map": ("tolerance",),
     "em": ("tolerance",),
     "multiplicative": ("tolerance",),
+    "ml": ("tolerance",),
+    "closed-form": ("tolerance",),
 }
 SAMPLERS = ("gibbs",)
 VARIATIONAL = ("vb", "svi")
@@ -34,6 +43,11 @@ class Preset:
     variational_settings: tuple[str, ...] = ()
     warmups: tuple[int, int] = (0, 0)  # by default, of the variational and of the point methods
     max_order: int | None = None
+    robust: bool = False  # its units come from the median, not from the mean
+    feature_means: bool = False  # and from the spread about each feature's own centre
+    weighs: bool = False  # it takes a data set's weights
+    side: bool = False  # it needs --side
+    not_zero: tuple[str, str] | None = None  # why absent cells cannot be zeros, and what to use
 
     def setting_names(self, method: str) -> list[str]:
         variational = self.variational_settings * (method in VARIATIONAL)
@@ -45,6 +59,8 @@ class Preset:
 
 _MISSING_FIRST, _ZERO_FIRST = ("missing", "zero"), ("zero", "missing")
 _GAUSSIAN_WARMUPS = (10, 40)
+_SHORT_WARMUPS = (10, 10)  # for point methods that go on learning the noise
+_EACH_ZERO = "every zero would need a latent of its own, which makes the data dense"
 
 
 def _gaussian(
@@ -52,9 +68,49 @@ def _gaussian(
 ) -> Preset:
     settings = ("biases", "confidence", "dtype", "noise_sd", *more)
     build = partial(gaussian.build, priors)
-    return Preset(
-        description, methods, build, _MISSING_FIRST, settings, ("covariance",), _GAUSSIAN_WARMUPS
+    return _quadratic(description, methods, build, settings, weighs=True)
+
+
+def _quadratic(
+    description: str,
+    methods: tuple[str, ...],
+    build: Callable[[Request, DataFacts], Model],
+    settings: tuple[str, ...] = ("biases", "dtype"),
+    **more: Any,
+) -> Preset:
+    absents = ("missing",) if "not_zero" in more else _MISSING_FIRST
+    more = {"warmups": _GAUSSIAN_WARMUPS} | more
+    return Preset(description, methods, build, absents, settings, ("covariance",), **more)
+
+
+def _robust(
+    description: str, methods: tuple[str, ...], priors: gaussian.Priors, law: NoiseLaw, *more: str
+) -> Preset:
+    build, settings = (
+        partial(gaussian.build, priors, law=law),
+        ("biases", "dtype", "noise_sd", *more),
     )
+    return _quadratic(description, methods, build, settings, **_per_entry("rbmf"))
+
+
+def _per_entry(nearest: str) -> dict[str, Any]:
+    return {"robust": True, "not_zero": (_EACH_ZERO, nearest)}
+
+
+def _pca(
+    description: str,
+    methods: tuple[str, ...],
+    build: Callable[[Request, DataFacts], Model],
+    *settings: str,
+    **more: Any,
+) -> Preset:
+    more = {"max_order": 2, "feature_means": True} | more
+    return _quadratic(description, methods, build, ("dtype", "samples", *settings), **more)
+
+
+def _binary(description: str, methods: tuple[str, ...], law: Logistic | Probit) -> Preset:
+    build = partial(gaussian.binary, law=law)
+    return _quadratic(description, methods, build, not_zero=(_EACH_ZERO, "ztp-cp"))
 
 
 PRESETS = {
@@ -79,6 +135,146 @@ PRESETS = {
         gaussian.pmf,
         "prior_sd",
     ),
+    "pmf-adaptive": _gaussian(
+        "Gaussian noise; pmf, with a learned size for each mode and component",
+        ("map",),
+        gaussian.adaptive,
+    ),
+    "pmf-constrained": _quadratic(
+        "Gaussian noise; a row's prior depends on which of its cells have entries",
+        ("map", "gibbs"),
+        gaussian.pmf_constrained,
+        ("biases", "dtype", "noise_sd"),
+        max_order=2,
+        weighs=True,
+        not_zero=("every row would have every cell, so the pattern would say nothing", "pmf"),
+    ),
+    "side-mf": _quadratic(
+        "Gaussian noise; a row's prior depends on its features, given by --side",
+        ("gibbs", "vb", "map"),
+        gaussian.side_mf,
+        ("biases", "confidence", "dtype", "noise_sd"),
+        weighs=True,
+        side=True,
+    ),
+    "weighted-mf": _quadratic(
+        "Least squares with the data set's weights",
+        ("ml", "em"),
+        gaussian.weighted_mf,
+        ("dtype",),
+        weighs=True,
+    ),
+    "vbmf-analytic": Preset(
+        "Gaussian noise, with every cell known; the best VB solution and its rank, from an SVD",
+        ("closed-form",),
+        pca.vbmf_analytic,
+        _MISSING_FIRST,
+        settings=("noise_sd", "prior_sd"),
+        max_order=2,
+    ),
+    "rbmf": _quadratic(
+        "Gaussian noise, with a level for each row of each mode; spare components vanish",
+        ("vb", "gibbs"),
+        gaussian.rbmf,
+        weighs=True,
+    ),
+    "rbmf-structured": _quadratic(
+        "rbmf, where each row's factors and level stay dependent",
+        ("vb",),
+        partial(gaussian.rbmf, structured=True),
+        weighs=True,
+    ),
+    "l1-mf": _quadratic(
+        "Least absolute deviations",
+        ("ml", "em"),
+        partial(gaussian.likeliest, law=Laplace(floor=1e-3, gross=math.inf)),
+        ("dtype",),
+        **_per_entry("svd"),
+    ),
+    "prmf": _robust(
+        "Laplace noise; one fixed size for all factors",
+        ("em",),
+        gaussian.pmf,
+        Laplace(),
+        "prior_sd",
+    ),
+    "l1-vbmf": _robust(
+        "Laplace noise; each mode learns the size of its factors",
+        ("vb", "gibbs"),
+        gaussian.isotropic,
+        Laplace(),
+    ),
+    "brmf": _robust(
+        "Laplace noise with a scale for each entry; the priors of bpmf",
+        ("gibbs",),
+        gaussian.bpmf,
+        LaplaceGig(),
+    ),
+    "brmf-markov": _quadratic(
+        "brmf, where outliers come in patches of adjoining cells, as in video",
+        ("gibbs",),
+        gaussian.brmf_markov,
+        ("biases", "dtype", "image_width", "noise_sd", "samples"),
+        max_order=2,
+        **_per_entry("rbmf"),
+    ),
+    "brpca": _robust(
+        "Gaussian noise plus rare outliers; spare components switch off",
+        ("gibbs", "vb"),
+        gaussian.switched,
+        SpikeOutliers(),
+    ),
+    "vb-rpca": _robust(
+        "Each entry has small or large Gaussian noise; one fixed size for all factors",
+        ("vb", "gibbs"),
+        gaussian.pmf,
+        TwoGaussians(),
+        "prior_sd",
+    ),
+    "sb-rpca": _robust(
+        "Gaussian noise plus outliers of any size; spare components vanish",
+        ("vb",),
+        gaussian.sparse_bmc,
+        RelevantOutliers(),
+    ),
+    "pca": _pca("Principal components, by least squares", ("ml",), pca.pca),
+    "svd": _pca("The truncated SVD: pca without centring", ("ml",), pca.svd, feature_means=False),
+    "ppca": _pca(
+        "Probabilistic PCA, by maximum likelihood",
+        ("em", "closed-form"),
+        pca.ppca,
+        warmups=_SHORT_WARMUPS,
+    ),
+    "mixture-ppca": _pca(
+        "Clusters of samples, each with its own ppca",
+        ("em",),
+        pca.mixture_ppca,
+        "clusters",
+        warmups=_SHORT_WARMUPS,
+    ),
+    "bpca": _pca("Bayesian PCA; spare components vanish", ("vb", "gibbs"), pca.bpca, "noise_sd"),
+    "l1-pca": _pca(
+        "ppca with Laplace noise", ("vb",), partial(pca.ppca, law=Laplace()), **_per_entry("ppca")
+    ),
+    "factor-analysis": _pca(
+        "bpca, with a noise level for each feature", ("vb", "gibbs"), pca.factor_analysis
+    ),
+    "robust-fa-t": _pca(
+        "Factor analysis with Student noise, whose tails each feature learns",
+        ("vb", "gibbs"),
+        partial(pca.factor_analysis, law=Student()),
+        **_per_entry("factor-analysis"),
+    ),
+    "robust-fa-laplace": _pca(
+        "Factor analysis with Laplace noise",
+        ("vb", "gibbs"),
+        partial(pca.factor_analysis, law=Laplace()),
+        **_per_entry("factor-analysis"),
+    ),
+    "logistic-mf": _binary(
+        "Values of 0 or 1, by the logistic link", ("gibbs", "vb", "em"), Logistic()
+    ),
+    "probit-mf": _binary("Values of 0 or 1, by the probit link", ("gibbs", "vb"), Probit()),
     "gaussian-nmf": Preset(
         "Gaussian noise; non-negative factors",
         ("vb", "gibbs", "map", "em", "multiplicative"),
@@ -129,8 +325,8 @@ PRESETS = {
     "beta-gamma-nmf": Preset("Values from 0 to 1", ("vb",), counts.beta_gamma_nmf, ("missing",)),
 }
 
-# The names that the tensor literature uses.
-ALIASES = {"poisson-cp": "poisson-nmf", "nonneg-cp": "gaussian-nmf"}
+# Other names in the literature.
+ALIASES = {"poisson-cp": "poisson-nmf", "nonneg-cp": "gaussian-nmf", "heaviside-mf": "probit-mf"}
 PRESETS |= {
     alias: replace(PRESETS[name], description=f"Another name for {name}")
     for alias, name in ALIASES.items()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -33,6 +33,10 @@ class DataFacts:
     sd: float
     maximum: float
     replicates: int = 1  # each value is a sum over this many
+    # From a sample of the features, for the presets that ask.
+    centre: float | None = None  # the median if the preset is robust, else the mean
+    spread: float | None = None  # an sd to match, about each feature's own centre if it has one
+    weight: float | None = None  # the mean weight, if entries have weights
 
     def modelled_cells(self, absent: str) -> int:
         return math.prod(self.shape) - self.masked if absent == "zero" else self.entries
@@ -59,6 +63,7 @@ class RawBlock(NamedTuple):
     others: Array  # (entries, order - 1): positions in the other modes
     value: Array
     masked: Array
+    weight: Array | None = None
 
 
 class EntryUpdate(Protocol):
@@ -79,6 +84,8 @@ class EntryStep:
     mode: int
     prepare: Callable[[Shared, np.uint64], EntryUpdate]
     conclude: Callable[[Shared, Sums, np.random.Generator], Shared]
+    writes: bool = True  # if not, no rows travel after it
+    skip: Callable[[Shared], bool] | None = None  # lets a solve end before its last step
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,11 @@ Step = EntryStep | RowStep | GlobalStep
 def keep_shared(shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
     """The conclusion of a step that changes no global value."""
     return shared
+
+
+def holds_every_row(model: Model) -> bool:
+    """Whether its updates read rows that their entries do not refer to."""
+    return getattr(model, "holds_every_row", False)
 
 
 class Model(Protocol):
@@ -175,3 +187,15 @@ class Model(Protocol):
         self, shared: Shared, draws: int, rng: np.random.Generator
     ) -> dict[str, Array]:
         """Draws of the model's scalars from an optimizing method's approximate posterior."""
+
+
+@runtime_checkable
+class ExplainsVariance(Protocol):
+    def total_variance(self, shared: Shared) -> tuple[int, float] | None:
+        """For PCA: the mode of samples, and the mean over features of their sample variance."""
+
+
+@runtime_checkable
+class HasSideWeights(Protocol):
+    def report_side(self, shared: Shared, mode: int) -> Array:
+        """What each given feature adds to the prior mean of a row's factors, and then its bias."""

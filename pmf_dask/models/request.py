@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from pmf_dask.kernels.layout import Array
 
 
 class Settings(BaseModel):
@@ -26,6 +28,9 @@ class Settings(BaseModel):
     prior_shape: list[Annotated[float, Field(ge=1e-3)]] | None = Field(None, min_length=1)
     prior_rate: list[Annotated[float, Field(ge=0)]] | None = Field(None, min_length=1)
     start_rank: int | None = Field(None, ge=1)
+    samples: str | None = None
+    image_width: int | None = Field(None, ge=1)
+    clusters: int = Field(2, ge=1, le=64)
 
     @field_validator("prior_shape", "prior_rate", mode="before")
     @classmethod
@@ -44,3 +49,10 @@ class Request:
     absent: str
     warmup: int
     settings: Settings
+    samples: int = 0  # the mode that `settings.samples` names
+    side: dict[int, Array] = field(
+        default_factory=dict
+    )  # by mode: (rows, features), NaN if unknown
+
+    def with_settings(self, **changes: Any) -> Request:
+        return replace(self, settings=self.settings.model_copy(update=changes))

@@ -11,6 +11,7 @@ import numpy as np
 from pmf_dask.kernels.cells import point_values, variances
 from pmf_dask.kernels.layout import Array, padded
 from pmf_dask.models.predictive import PREDICTIVES, Signal
+from pmf_dask.results.side import has_side, side_offsets
 from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.run import FACTORS, POSTERIOR, RunReader
 
@@ -25,11 +26,12 @@ class Draw:
 
 
 def trained_positions(run: RunReader, index: Array) -> Array:
-    """`index`, with -1 also where a row has nothing that was trained on."""
+    """`index`, with -1 also where a row has neither features nor anything that was trained on."""
     index = index.copy()
     if run.manifest.absent == "missing":
         for mode, name in enumerate(run.mode_names):
-            index[run.array(f"{FACTORS}/{name}_degree")[index[:, mode]] == 0, mode] = -1
+            if not has_side(run, mode):
+                index[run.array(f"{FACTORS}/{name}_degree")[index[:, mode]] == 0, mode] = -1
     return index
 
 
@@ -62,16 +64,16 @@ def signal_at(run: RunReader, index: Array) -> Signal:
     """`index` is (cells, order). A row given as -1 is a new one, and follows its prior."""
     table, views = _CellRows(index), PREDICTIVES[run.manifest.likelihood].views
     mean, spread, within = np.zeros((3, len(index)))
-    mean_squares = dict.fromkeys(run.manifest.whole_names, 0.0)
+    mean_squares: dict[str, Any] = dict.fromkeys(run.manifest.whole_names, 0.0)
     count, others = 0, []
-    for count, draw in enumerate(stream_draws(run, table.positions), 1):
+    for count, draw in enumerate(table.draws(run), 1):
         value, variance = table.moments(draw)
         step = value - mean  # Welford's update
         mean += step / count
         spread += step * (value - mean)
         within += variance
-        for name, scalar in draw.whole.items():
-            mean_squares[name] += (float(scalar) ** 2 - mean_squares[name]) / count
+        for name, square in table.squared_scalars(draw).items():
+            mean_squares[name] += (square - mean_squares[name]) / count
         others = [
             table.moments(Draw([rows, *draw.rows[1:]], [prior, *draw.modes[1:]], draw.whole))
             for rows, prior in views(draw.rows[0], draw.modes[0])
@@ -82,8 +84,8 @@ def signal_at(run: RunReader, index: Array) -> Signal:
 def signal_by_draw(run: RunReader, index: Array) -> Iterator[Signal]:
     """The signal at `index` given each draw in turn."""
     table = _CellRows(index)
-    for draw in stream_draws(run, table.positions):
-        yield Signal(*table.moments(draw), {name: float(x) ** 2 for name, x in draw.whole.items()})
+    for draw in table.draws(run):
+        yield Signal(*table.moments(draw), table.squared_scalars(draw))
 
 
 def heldout_signal(run: RunReader, data: DatasetReader, part: int) -> tuple[Signal, Array, Array]:
@@ -96,20 +98,48 @@ def heldout_signal(run: RunReader, data: DatasetReader, part: int) -> tuple[Sign
 
 
 class _CellRows:
-    """A table of the rows that some cells refer to. Each mode's rows end with its prior."""
+    """A table of the rows that some cells refer to. Each mode's new rows follow its others.
+
+    A mode's last row is its prior, and those before it that only have features differ in the mean.
+    """
 
     def __init__(self, index: Array) -> None:
         self.positions, self.parts, columns, size = [], [], [], 0
+        self.described, self.priors = [], []
         for column in index.T:
-            positions, inverse = np.unique(column, return_inverse=True)
-            new = int(len(column) > 0 and positions[0] < 0)
+            positions, inverse = np.unique(np.append(column, -1), return_inverse=True)
+            new = int(np.searchsorted(positions, 0))
             self.positions.append(positions[new:])
+            self.described.append(positions[: new - 1])
             self.parts.append(slice(size, size + len(positions) - new))
-            columns.append(np.where(column < 0, self.parts[-1].stop, size + inverse - new))
-            size = self.parts[-1].stop + 1
-        self.size, self.priors = size, [part.stop for part in self.parts]
+            self.priors.append(slice(self.parts[-1].stop, size + len(positions)))
+            columns.append(size + (inverse[:-1] - new) % len(positions))
+            size += len(positions)
+        self.size = size
         self.cells = np.column_stack(columns).astype(np.int32)
         self.has_new_row = np.flatnonzero((index < 0).any(axis=1))
+
+    def draws(self, run: RunReader) -> Iterator[Draw]:
+        described = enumerate(self.described)
+        offsets = {mode: side_offsets(run, mode, rows) for mode, rows in described if len(rows)}
+        for draw in stream_draws(run, self.positions):
+            for mode, each in offsets.items():
+                prior, offset = draw.modes[mode], np.pad(next(each), [(0, 1), (0, 0)])
+                prior["prior_mean"] = prior["prior_mean"] + offset[:, : len(prior["prior_mean"])]
+                if "bias_prior_mean" in prior:
+                    prior["bias_prior_mean"] = prior["bias_prior_mean"] + offset[:, -1]
+            yield draw
+
+    def squared_scalars(self, draw: Draw) -> dict[str, Any]:
+        """By cell, for a scalar NAME that each row multiplies by its NAME_ratio."""
+        squares: dict[str, Any] = {name: float(x) ** 2 for name, x in draw.whole.items()}
+        for name in (name for name in draw.whole if f"{name}_ratio" in draw.rows[0]):
+            ratios = np.ones(self.size)
+            for part, rows in zip(self.parts, draw.rows, strict=True):
+                ratios[part] = np.square(rows[f"{name}_ratio"], dtype=np.float64)
+            for column in self.cells.T:
+                squares[name] = squares[name] * ratios[column]
+        return squares
 
     def moments(self, draw: Draw) -> tuple[Array, Array]:
         rank = draw.rows[0]["factors"].shape[1]
@@ -130,24 +160,26 @@ class _CellRows:
         """Zeros stand for padding and for whatever the model lacks."""
         table = np.zeros((self.size, *line), draw.rows[0]["factors"].dtype)
         filled = table[:, : draw.rows[0]["factors"].shape[1]] if line else table
-        for part, rows, mode in zip(self.parts, draw.rows, draw.modes, strict=True):
+        for part, new, rows, mode in zip(
+            self.parts, self.priors, draw.rows, draw.modes, strict=True
+        ):
             if name in rows:
                 filled[part] = rows[name]
             if prior in mode:
-                filled[part.stop] = mode[prior]
+                filled[new] = mode[prior]
         return table
 
     def _covariances(self, draw: Draw) -> tuple[Array, Array]:
         """The full covariances that there are, and each row's slot among them."""
         dtype = draw.rows[0]["factors"].dtype
         priors = np.array([mode["prior_covariance"] for mode in draw.modes], dtype)
-        if "covariance" in draw.rows[0]:
-            parts = zip(draw.rows, priors, strict=True)
-            stacked = [part for rows, prior in parts for part in (rows["covariance"], prior[None])]
-            return np.concatenate(stacked), np.arange(self.size)
-        slots = np.full(self.size, -1)
-        slots[self.priors] = np.arange(len(priors))
-        return priors, slots
+        slots, stacked = np.full(self.size, -1), [priors]
+        for mode, (part, new) in enumerate(zip(self.parts, self.priors, strict=True)):
+            slots[new] = mode
+            if "covariance" in draw.rows[mode]:
+                slots[part] = sum(map(len, stacked)) + np.arange(part.stop - part.start)
+                stacked.append(draw.rows[mode]["covariance"])
+        return np.concatenate(stacked), slots
 
 
 def _select(arrays: dict[str, Array], where: Any) -> dict[str, Any]:

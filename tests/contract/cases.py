@@ -9,6 +9,8 @@ import pytest
 from pmf_dask.models.catalogue import ALIASES, PRESETS
 from tests.contract.counts import CountOracle
 from tests.contract.gaussian import GaussianOracle
+from tests.contract.noise import BinaryOracle, MixtureOracle, OutlierOracle
+from tests.contract.rows import ScaledOracle, SideOracle, WeightedOracle
 
 ORACLES = {
     "bpmf": GaussianOracle,
@@ -16,6 +18,16 @@ ORACLES = {
     "sparse-bmc": GaussianOracle,
     "pmf": GaussianOracle,
     "gaussian-nmf": GaussianOracle,
+    **dict.fromkeys(["pmf-adaptive", "pca", "svd", "ppca", "bpca"], GaussianOracle),
+    # These two have no variant that the oracle can restate, and are proven in models/test_pca.py.
+    **dict.fromkeys(["mixture-ppca", "vbmf-analytic"], GaussianOracle),
+    **dict.fromkeys(["rbmf", "rbmf-structured", "factor-analysis"], ScaledOracle),
+    **dict.fromkeys(["side-mf", "pmf-constrained"], SideOracle),
+    **dict.fromkeys(["l1-mf", "prmf", "l1-vbmf", "brmf", "brmf-markov"], MixtureOracle),
+    **dict.fromkeys(["l1-pca", "robust-fa-t", "robust-fa-laplace"], MixtureOracle),
+    **dict.fromkeys(["brpca", "vb-rpca", "sb-rpca"], OutlierOracle),
+    **dict.fromkeys(["logistic-mf", "probit-mf"], BinaryOracle),
+    "weighted-mf": WeightedOracle,
     "poisson-nmf": CountOracle,
     "hpf": CountOracle,
     "lda-nmf": CountOracle,
@@ -36,6 +48,11 @@ def cases(*methods, once=(), but=()):
         for name, method in EVERY
         if (method in methods or not methods) and name not in but
     ]
+
+
+def fits(preset, shape):
+    """The shape, cut to as many modes as the preset takes."""
+    return shape[: PRESETS[preset].max_order]
 
 
 def all_cells(shape):

@@ -7,7 +7,15 @@ from scipy import special, stats
 
 from pmf_dask.kernels.layout import padded, untile
 from pmf_dask.models import gamma
-from pmf_dask.models.gaussian.priors import Exponential, Fixed, GammaPrecision, NormalWishart
+from pmf_dask.models.gaussian.priors import (
+    FLAT_VARIANCE,
+    Exponential,
+    Fixed,
+    Flat,
+    GammaPrecision,
+    NormalWishart,
+    SpikeSlab,
+)
 from pmf_dask.models.gaussian.rows import moment_sums
 from pmf_dask.models.gaussian.updates import ModeUpdate
 from pmf_dask.models.protocol import DataFacts, Span
@@ -26,10 +34,15 @@ class GaussianOracle:
         facts = DataFacts(tuple(shape), entries, masked, 0.0, 1.0, 1.0)
         model = build_model(preset, method, rank, facts, absent, **settings)
         priors = tuple(replace(p, prior=_proper(p.prior)) for p in model.spec.priors)
-        self.spec = replace(model.spec, priors=priors, noise_prior=(5.0, 5.0), scale=1.0)
+        spec = replace(model.spec, priors=priors, noise_prior=(5.0, 5.0), scale=1.0)
+        self.spec = self._adjusted(replace(spec, intercept_prior_mean=0.0))
         self.model = replace(model, spec=self.spec)
+        self.priors = [replace(p, prior=getattr(p.prior, "base", p.prior)) for p in priors]
 
     settling_sweeps = 4
+
+    def _adjusted(self, spec):
+        return spec
 
     @staticmethod
     def variants(preset, method):
@@ -59,20 +72,24 @@ class GaussianOracle:
     def draw_prior(self, rng):
         spec = self.spec
         state = {
-            "intercept": rng.normal() * (not spec.nonnegative),
-            "noise": rng.gamma(5, 1 / 5),
+            "intercept": rng.normal() * spec.moves_intercept,
+            "noise": spec.fixed_noise_precision or rng.gamma(5, 1 / 5),
             "priors": {},
         }
         state |= {"factors": [None] * len(spec.shape), "bias": [np.zeros(n) for n in spec.shape]}
-        for placed in spec.priors:
+        for placed in self.priors:
             prior, size = placed.prior, self._size(placed)
             mean = np.zeros(size)
             if isinstance(prior, NormalWishart):
                 normals = rng.normal(size=(size + int(prior.extra_degrees), size))
                 precision = normals.T @ normals / prior.inverse_scale
-                mean = _normal_rows(mean, prior.mean_weight * precision, 1, rng)[0]
+                mean = normal_rows(mean, prior.mean_weight * precision, 1, rng)[0]
             elif isinstance(prior, GammaPrecision):
-                precision = np.diag(rng.gamma(prior.shape, 1 / prior.rate, size))
+                count = size if prior.per_component else 1
+                precision = np.eye(size) * rng.gamma(prior.shape, 1 / prior.rate, count)
+            elif isinstance(prior, SpikeSlab):
+                rates = np.where(rng.random(size) < prior.chance, *prior.rates)
+                precision = np.diag(rng.gamma(prior.shape, 1 / rates))
             elif isinstance(prior, Exponential):
                 state["factors"] = [rng.exponential(1 / prior.rate, (n, size)) for n in spec.shape]
                 continue
@@ -80,7 +97,7 @@ class GaussianOracle:
                 precision = np.eye(size) / prior.variance
             state["priors"][placed.name] = mean, precision
             for mode in placed.modes:
-                rows = _normal_rows(mean, precision, spec.shape[mode], rng)
+                rows = normal_rows(mean, precision, spec.shape[mode], rng)
                 state["bias" if placed.on_bias else "factors"][mode] = (
                     rows[:, 0] if placed.on_bias else rows
                 )
@@ -105,6 +122,7 @@ class GaussianOracle:
         shared = {"intercept": state["intercept"], "noise": gamma.fixed(state["noise"])}
         for name, (mean, precision) in state["priors"].items():
             shared[name] = {"precision": precision, "shift": precision @ mean, "mean": mean}
+            shared[name]["mean_energy"] = mean @ precision @ mean
         for mode, size in enumerate(self.spec.shape):
             chain.mode(mode)["mean"][:, : self.spec.rank] = state["factors"][mode]
             chain.mode(mode)["bias"][:] = state["bias"][mode]
@@ -120,18 +138,18 @@ class GaussianOracle:
             "factors": [mode["mean"][:, : self.spec.rank].copy() for mode in modes],
             "bias": [mode["bias"].copy() for mode in modes],
             "priors": {
-                p.name: (shared[p.name]["mean"], shared[p.name]["precision"])
-                for p in self.spec.priors
+                p.name: (shared[p.name]["mean"], shared[p.name]["precision"]) for p in self.priors
             },
         }
 
     def features(self, state):
         """Numbers with light tails that together touch every part of the state."""
-        found = [np.log(state["noise"]), state["intercept"], state["intercept"] ** 2]
+        found = [np.log(state["noise"])] * (self.spec.fixed_noise_precision is None)
+        found += [state["intercept"], state["intercept"] ** 2]
         for factors, bias in zip(state["factors"], state["bias"], strict=True):
             found += [np.log(np.mean(factors**2)), np.tanh(factors[0, 0]), np.tanh(bias[0])]
             found += [np.tanh(factors[0, 0] * factors[0, 1]), np.log(np.mean(bias**2) + 1e-9)]
-        for placed in self.spec.priors:
+        for placed in self.priors:
             if not isinstance(placed.prior, Fixed | Exponential):
                 mean, precision = state["priors"][placed.name]
                 rows = state["bias" if placed.on_bias else "factors"][placed.modes[0]]
@@ -158,7 +176,7 @@ class GaussianOracle:
         """ln p(data, rows, intercept | hyperparameters), which MAP maximizes."""
         state = self.read(chain)
         total = self.log_likelihood(state, cells, values) + self._log_intercept(state)
-        for placed in self.spec.priors:
+        for placed in self.priors:
             total += self._log_rows(state, placed, *state["priors"][placed.name])
         return total
 
@@ -166,7 +184,7 @@ class GaussianOracle:
         """What q of the hyperparameters, which the warm-up left, adds to the point objective."""
         noise = chain.shared["noise"]
         total = cells * (noise["log_mean"] - np.log(noise["mean"])) / 2 - noise["penalty"]
-        for placed in self.spec.priors:
+        for placed in self.priors:
             q, rows = chain.shared[placed.name], sum(chain.shape[m] for m in placed.modes)
             if not isinstance(placed.prior, Exponential):
                 gap = q["log_determinant"] - np.linalg.slogdet(q["precision"])[1]
@@ -175,9 +193,10 @@ class GaussianOracle:
 
     def point_parameters(self, chain):
         """The arrays that MAP moves, each with whether it must be positive."""
-        return [(chain.rows["mean"][:, : self.spec.rank], self.spec.nonnegative)] + [
-            (chain.rows["bias"], False)
-        ] * self.spec.biased
+        spec = self.spec
+        biases = [chain.mode(m)["bias"] for m in spec.modes if spec.unknowns(m) > spec.rank]
+        factors = chain.rows["mean"][:, : spec.rank]
+        return [(factors, spec.nonnegative), *((bias, False) for bias in biases)]
 
     def log_ratios(self, chain, cells, values, count, rng):
         """ln p - ln q at `count` draws from q."""
@@ -190,63 +209,81 @@ class GaussianOracle:
             ratio -= law.logpdf(drawn).reshape(count, -1).sum(axis=1)
             return drawn
 
-        for rows in map(chain.mode, self.spec.modes):
-            spread = rows["spread"]
-            diagonal = spread.shape[1] == padded(rank)
-            covariances = (
-                spread[:, :rank, None] * np.eye(rank) if diagonal else untile(spread, rank)
-            )
-            mean = rows["mean"][:, :rank]
+        for mode, rows in enumerate(map(chain.mode, self.spec.modes)):
+            spread, mean = rows["spread"], rows["mean"][:, :rank]
+            if mode in self.spec.point_modes:
+                state["factors"].append(mean), state["bias"].append(rows["bias"])
+                continue
             if self.spec.nonnegative:
                 state["factors"].append(draw(_cut_normal(mean, spread[:, :rank]), mean.shape))
             else:
-                laws = map(stats.multivariate_normal, mean, covariances)
+                laws = map(stats.multivariate_normal, mean, covariances_of(rows, rank))
                 state["factors"].append(np.stack([draw(law) for law in laws], axis=1))
             bias = stats.norm(rows["bias"], np.sqrt(rows["bias_variance"]))
             zeros = np.zeros((count, len(spread)))
-            state["bias"].append(draw(bias, (len(spread),)) if self.spec.biased else zeros)
-        intercept = stats.norm(shared["intercept"], shared["intercept_variance"] ** 0.5)
-        state["intercept"] = np.zeros(count) if self.spec.nonnegative else draw(intercept)
-        shape = 5 + len(cells) / 2
-        state["noise"] = draw(stats.gamma(shape, scale=shared["noise"]["mean"] / shape))
-        ratio += self._log_intercept(state) + stats.gamma.logpdf(state["noise"], 5, scale=0.2)
-        ratio += self.log_likelihood(state, cells, values)
-        for placed in self.spec.priors:
-            mean, precision, own = self._draw_hyperparameters(
-                placed, shared[placed.name], count, rng
+            state["bias"].append(
+                draw(bias, (len(spread),)) if self.spec.unknowns(mode) > rank else zeros
             )
+        intercept = stats.norm(shared["intercept"], shared["intercept_variance"] ** 0.5)
+        state["intercept"] = draw(intercept) if self.spec.moves_intercept else np.zeros(count)
+        state["noise"] = self.spec.fixed_noise_precision
+        if state["noise"] is None:
+            shape = self._noise_shape(chain, cells)
+            state["noise"] = draw(stats.gamma(shape, scale=shared["noise"]["mean"] / shape))
+            ratio += stats.gamma.logpdf(state["noise"], 5, scale=0.2)
+        ratio += self._log_intercept(state) + self._log_data(state, chain, cells, values, rng)
+        for placed in self.priors:
+            mean, precision, own = self._draw_hyperparameters(placed, state, chain, count, rng)
             ratio += own + self._log_rows(state, placed, mean, precision)
         return ratio
 
-    def _draw_hyperparameters(self, placed, q, count, rng):
+    def _noise_shape(self, chain, cells):
+        return 5 + len(cells) / 2
+
+    def _log_data(self, state, chain, cells, values, rng):
+        """With ln p - ln q of whatever else the likelihood depends on, drawn here."""
+        return self.log_likelihood(state, cells, values)
+
+    def _draw_hyperparameters(self, placed, state, chain, count, rng):
         """Draws of a prior's mean and precision from q, with their ln p - ln q."""
-        prior, size = placed.prior, self._size(placed)
+        prior, size, q = placed.prior, self._size(placed), chain.shared[placed.name]
         rows = sum(self.spec.shape[mode] for mode in placed.modes)
         if isinstance(prior, Exponential):
             return None, None, 0.0
         if isinstance(prior, Fixed):
             return np.zeros(size), np.eye(size) / prior.variance, 0.0
+        if isinstance(prior, Flat):
+            return np.zeros(size), np.eye(size) / FLAT_VARIANCE, 0.0
+        if isinstance(prior, SpikeSlab):
+            return np.zeros(size), *_draw_switched(
+                prior, chain.mode(placed.modes[0]), size, count, rng
+            )
         if isinstance(prior, GammaPrecision):
             own, mean = stats.gamma(prior.shape, scale=1 / prior.rate), np.diag(q["precision"])
             if prior.point:  # a point in the logarithm
                 return np.zeros(size), q["precision"], (own.logpdf(mean) + np.log(mean)).sum()
-            law = stats.gamma(prior.shape + rows / 2, scale=mean / (prior.shape + rows / 2))
-            drawn = law.rvs((count, size), random_state=rng)
+            mean = mean if prior.per_component else mean[:1]
+            shape = prior.shape + rows * size / len(mean) / 2
+            law = stats.gamma(shape, scale=mean / shape)
+            drawn = law.rvs((count, len(mean)), random_state=rng)
             ratio = (own.logpdf(drawn) - law.logpdf(drawn)).sum(axis=1)
             return np.zeros(size), drawn[:, :, None] * np.eye(size), ratio
         degrees, weight = size + prior.extra_degrees, prior.mean_weight
         scale = q["precision"] / (degrees + rows)
         normals = rng.multivariate_normal(np.zeros(size), scale, (count, int(degrees + rows)))
         precision = normals.swapaxes(1, 2) @ normals
-        root = np.linalg.cholesky(np.linalg.inv((weight + rows) * precision))
+        mass = weight + sum(
+            np.sum(chain.mode(m).get("scale", np.ones(chain.shape[m]))) for m in placed.modes
+        )
+        root = np.linalg.cholesky(np.linalg.inv(mass * precision))
         mean = q["mean"] + (root @ rng.normal(size=(count, size, 1)))[..., 0]
         ratio = _log_wishart(precision, degrees, np.eye(size) / prior.inverse_scale)
         ratio -= _log_wishart(precision, degrees + rows, scale)
-        ratio += _log_normal(mean[:, None], np.zeros(size), weight * precision)
+        ratio += log_normal(mean[:, None], np.zeros(size), weight * precision)
         return (
             mean,
             precision,
-            ratio - _log_normal(mean[:, None], q["mean"], (weight + rows) * precision),
+            ratio - log_normal(mean[:, None], q["mean"], mass * precision),
         )
 
     def _log_rows(self, state, placed, mean, precision):
@@ -257,10 +294,37 @@ class GaussianOracle:
         rows = np.concatenate(rows, axis=-2)
         if isinstance(placed.prior, Exponential):
             return (np.log(placed.prior.rate) - placed.prior.rate * rows).sum(axis=(-2, -1))
-        return _log_normal(rows, mean, precision)
+        return log_normal(rows, mean, precision)
 
     def _log_intercept(self, state):
-        return 0.0 if self.spec.nonnegative else stats.norm.logpdf(state["intercept"])
+        return stats.norm.logpdf(state["intercept"]) * self.spec.moves_intercept
+
+
+def covariances_of(rows, rank):
+    spread = rows["spread"]
+    if spread.shape[1] == padded(rank):
+        return spread[:, :rank, None] * np.eye(rank)
+    return untile(spread, rank)
+
+
+def _draw_switched(prior, rows, size, count, rng):
+    """Precisions from the best q(switch, γ) for these rows, and their ln p - ln q."""
+    variances = np.diagonal(covariances_of(rows, size), axis1=1, axis2=2)
+    squares, shape = (
+        (rows["mean"][:, :size] ** 2 + variances).sum(axis=0),
+        prior.shape + len(variances) / 2,
+    )
+    chances, rates = np.array([prior.chance, 1 - prior.chance]), np.array(prior.rates)
+    odds = (
+        chances[:, None] * rates[:, None] ** prior.shape / (rates[:, None] + squares / 2) ** shape
+    )
+    odds /= odds.sum(axis=0)
+    off = (rng.random((count, size)) < odds[1]).astype(int)
+    law = stats.gamma(shape, scale=1 / (rates[off] + squares / 2))
+    drawn = law.rvs(random_state=rng)
+    ratio = stats.gamma.logpdf(drawn, prior.shape, scale=1 / rates[off]) - law.logpdf(drawn)
+    ratio += np.log(chances[off] / odds[off, np.arange(size)])
+    return drawn[:, :, None] * np.eye(size), ratio.sum(axis=1)
 
 
 def _cut_normal(mean, variance):
@@ -274,6 +338,10 @@ def _cut_normal(mean, variance):
 
 
 def _proper(prior):
+    if hasattr(prior, "base"):
+        return replace(prior, base=_proper(prior.base), ridge_prior=(5.0, 5.0))
+    if isinstance(prior, SpikeSlab):
+        return SpikeSlab(5.0, (5.0, 1.0), 0.4)
     if isinstance(prior, NormalWishart):
         return NormalWishart(inverse_scale=6.0, extra_degrees=6.0)
     if isinstance(prior, Exponential):
@@ -281,7 +349,7 @@ def _proper(prior):
     return replace(prior, shape=5.0, rate=5.0) if isinstance(prior, GammaPrecision) else prior
 
 
-def _normal_rows(mean, precision, count, rng):
+def normal_rows(mean, precision, count, rng):
     root = np.linalg.cholesky(np.linalg.inv(precision))
     return mean + rng.normal(size=(count, len(mean))) @ root.T
 
@@ -297,7 +365,7 @@ def _log_wishart(x, degrees, scale):
     return (density - constant) / 2
 
 
-def _log_normal(rows, mean, precision):
+def log_normal(rows, mean, precision):
     centred = rows - mean[..., None, :]
     constant = np.linalg.slogdet(precision / (2 * np.pi))[1] * rows.shape[-2]
     return (constant - (centred @ precision * centred).sum(axis=(-2, -1))) / 2

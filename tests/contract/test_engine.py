@@ -7,20 +7,31 @@ import xarray as xr
 
 import pmf_dask as pmf
 from pmf_dask.models.catalogue import ALIASES, PRESETS
-from tests.contract.cases import EVERY, ORACLES, all_cells, cases, some_cells
-from tests.harness import Chain, build_model, facts_of
+from tests.contract.cases import EVERY, ORACLES, all_cells, cases, fits, some_cells
+from tests.harness import Chain, build_model, facts_of, fitted
 from tests.runs import Interrupted, fit_until, ingest_in_small_blocks
 
-QUICK = [("bpmf", "gibbs"), ("vbmf", "svi"), ("poisson-nmf", "gibbs")]
+QUICK = [("bpmf", "gibbs"), ("vbmf", "svi"), ("poisson-nmf", "gibbs"), ("robust-fa-t", "gibbs")]
+COMPLETE = "closed-form"  # the method that needs every cell
 
 
-def planted_frame(preset, shape):
-    """Some cells of planted data, or all where the preset's absent cells cannot be missing."""
-    rng, family = np.random.default_rng(0), ORACLES[preset]
-    cells = some_cells(shape, 0.7 if "missing" in PRESETS[preset].absents else 1, rng)
+def planted_frame(preset, method, shape):
+    """Planted data, its signal, and the options to ingest and to fit it with.
+
+    It has some of the cells, or all where the preset's absent cells cannot be missing.
+    """
+    rng, family, shape = np.random.default_rng(0), ORACLES[preset], fits(preset, shape)
+    has_gaps = "missing" in PRESETS[preset].absents and method != COMPLETE
+    cells = some_cells(shape, 0.7 if has_gaps else 1, rng)
     values, signal = family.planted(preset, cells, shape, rng)
     frame = pd.DataFrame(cells, columns=list("abc")[: len(shape)]).assign(value=values)
-    return frame, signal, {"absent": "missing" if "missing" in PRESETS[preset].absents else "zero"}
+    reading = {"holdout": None if method == COMPLETE else 0.1}
+    options = {"model": preset, "method": method, "absent": "missing" if has_gaps else "zero"}
+    if preset == "weighted-mf":
+        frame, reading["weight"] = frame.assign(trust=rng.uniform(1, 3, len(frame))), "trust"
+    if PRESETS[preset].side:
+        options["side"] = {"b": pd.DataFrame({"b": range(shape[1]), "z": rng.random(shape[1])})}
+    return frame, signal, reading, options
 
 
 def test_every_preset_has_an_oracle():
@@ -29,22 +40,24 @@ def test_every_preset_has_an_oracle():
 
 @pytest.mark.parametrize(("preset", "method"), EVERY)
 def test_a_fit_finds_planted_structure(preset, method, client, tmp_path):
-    frame, signal, options = planted_frame(preset, (80, 60))
-    data = pmf.ingest(frame, tmp_path / "data", holdout=0.1, client=client)
-    options |= {"model": preset, "method": method, "rank": 4, "sweeps": 60, "chains": 1}
+    frame, signal, reading, options = planted_frame(preset, method, (80, 60))
+    data = pmf.ingest(frame, tmp_path / "data", client=client, **reading)
+    options |= {"rank": 4, "sweeps": 60, "chains": 1}
     run = pmf.fit(data, tmp_path / "run", client=client, **options)
     predicted = run.predict(frame)
     assert np.mean((predicted["mean"] - signal) ** 2) < 0.4 * signal.var()
     assert (predicted["lower"] <= predicted["upper"]).all()
     assert (predicted["sd"] >= predicted["signal_sd"]).all()
-    assert np.isfinite(list(run.summary()["heldout"].values())).all()
+    assert method == COMPLETE or np.isfinite(list(run.summary()["heldout"].values())).all()
 
 
 @pytest.mark.parametrize(("preset", "method"), cases(once=QUICK))
 def test_workers_and_resuming_change_no_bit(preset, method, client, two_workers, tmp_path):
-    frame, _, options = planted_frame(preset, (30, 20, 2))
-    data = ingest_in_small_blocks(frame, tmp_path / "data", client, holdout=0.1)
-    options |= {"model": preset, "method": method, "rank": 3, "sweeps": 12, "chains": 2}
+    frame, _, reading, options = planted_frame(preset, method, (30, 20, 2))
+    if method == COMPLETE:  # or one sweep would finish it
+        frame, _, reading, options = planted_frame(preset, method, (40, 30))
+    data = ingest_in_small_blocks(frame, tmp_path / "data", client, **reading)
+    options |= {"rank": 3, "sweeps": 12, "chains": 2}
     straight = pmf.fit(data, tmp_path / "straight", client=client, **options)
     with pytest.raises(Interrupted):
         fit_until(data, tmp_path / "paused", two_workers, **options)
@@ -56,26 +69,31 @@ def test_workers_and_resuming_change_no_bit(preset, method, client, two_workers,
 
 @pytest.mark.parametrize(("preset", "method"), cases(once=QUICK))
 def test_blocking_changes_only_rounding(preset, method, client, tmp_path):
-    frame, _, options = planted_frame(preset, (200, 3))
-    options |= {"model": preset, "method": method, "rank": 2, "sweeps": 6, "chains": 1}
+    frame, _, reading, options = planted_frame(preset, method, (200, 3))
+    reading["holdout"] = None
+    options |= {"rank": 2, "sweeps": 6, "chains": 1}
     options["set"] = {"dtype": "float64"} if "dtype" in PRESETS[preset].settings else {}
-    whole = pmf.ingest(frame, tmp_path / "whole", client=client)
-    cut = ingest_in_small_blocks(frame, tmp_path / "cut", client)
+    whole = pmf.ingest(frame, tmp_path / "whole", client=client, **reading)
+    cut = ingest_in_small_blocks(frame, tmp_path / "cut", client, **reading)
     runs = [
         pmf.fit(data, f"{data.__fspath__()}-run", client=client, **options) for data in (whole, cut)
     ]
     pd.testing.assert_frame_equal(*(run.predict(frame) for run in runs), rtol=1e-7)
 
 
-@pytest.mark.parametrize("shape", [(9, 7), (5, 4, 3)])
 @pytest.mark.parametrize(
-    ("preset", "method"),
-    [case for case in EVERY if len(PRESETS[case[0]].absents) == 2],
+    ("preset", "method", "shape"),
+    [
+        (preset, method, shape)
+        for preset, method in EVERY
+        for shape in [(9, 7), (5, 4, 3)]
+        if len(PRESETS[preset].absents) == 2 and fits(preset, shape) == shape
+    ],
 )
 def test_absent_zeros_equal_stored_zeros(preset, method, shape):
     rng, cells = np.random.default_rng(0), all_cells(shape)
     values = ORACLES[preset].planted(preset, cells, shape, rng)[0] * (rng.random(len(cells)) < 0.5)
-    masked = rng.random(len(cells)) < 0.15
+    masked = rng.random(len(cells)) < 0.15 * (method != COMPLETE)
     stored = masked | (values != 0)
     chains = []
     for absent, kept in (("missing", slice(None)), ("zero", stored)):
@@ -83,6 +101,9 @@ def test_absent_zeros_equal_stored_zeros(preset, method, shape):
         model = build_model(preset, method, 3, facts, absent, warmup=2)
         chains.append(Chain(model, shape, cells[kept], values[kept], masked[kept]).sweep(6))
     dense, sparse = chains
+    if method == COMPLETE:  # its basis may differ in sign, and its units
+        np.testing.assert_allclose(fitted(sparse), fitted(dense), atol=1e-7)
+        return
     for name in dense.rows:
         np.testing.assert_allclose(sparse.rows[name], dense.rows[name], rtol=1e-6, atol=1e-9)
     for name, value in dense.watch(cells).items():

@@ -8,7 +8,7 @@ import pytest
 from pmf_dask.models.batches import Stochastic
 from pmf_dask.models.catalogue import PRESETS
 from pmf_dask.models.protocol import EntryStep, GlobalStep
-from tests.contract.cases import ORACLES, all_cells, cases, some_cells
+from tests.contract.cases import ORACLES, all_cells, cases, fits, some_cells
 from tests.harness import Chain
 
 RANK = 3
@@ -16,18 +16,23 @@ SHAPES = [(7, 5), (4, 3, 3)]
 QUICK = [
     ("bpmf", "vb"),
     ("pmf", "map"),
+    ("robust-fa-t", "vb"),
+    ("side-mf", "map"),
     ("poisson-nmf", "vb"),
     ("poisson-nmf", "em"),
     ("vbmf", "svi"),
     ("hpf", "svi"),
 ]
 UNBOUNDED = ["beta-gamma-nmf"]  # its objective is not a proven bound
+IMPROPER = ["sb-rpca"]  # its outliers' prior is, so there is no evidence to bound
+WITHOUT_PRIORS = ["l1-mf", "weighted-mf"]  # at a higher rank so few cells have no optimum
+MARGINAL = ["ppca", "mixture-ppca"]  # they maximize a marginal likelihood: see test_pca.py
 
 
 def problems(preset, method):
     """Each shape, meaning of absent cells and variant, with the cells that the model covers."""
     family = ORACLES[preset]
-    for shape in SHAPES:
+    for shape in (shape for shape in SHAPES if fits(preset, shape) == shape):
         for absent in PRESETS[preset].absents:
             for settings in family.variants(preset, method):
                 rng = np.random.default_rng(0)
@@ -35,11 +40,14 @@ def problems(preset, method):
                 values, _ = family.planted(preset, cells, shape, rng)
                 masked = np.arange(len(cells)) % 9 == 0
                 counts = (~masked).sum(), absent, masked.sum()
-                oracle = family(preset, method, shape, RANK, *counts, **settings)
+                rank = 1 if preset in WITHOUT_PRIORS else RANK
+                oracle = family(preset, method, shape, rank, *counts, **settings)
                 dense = np.full(shape, 0.0 if absent == "zero" else np.nan)
                 dense[tuple(cells.T)] = np.where(masked, np.nan, values)
                 covered = all_cells(shape)[~np.isnan(dense.ravel())]
-                chain = Chain(oracle.model, shape, cells, values, masked)
+                oracle.entries = cells[~masked]
+                weights = oracle.weights(cells, values) if hasattr(oracle, "weights") else None
+                chain = Chain(oracle.model, shape, cells, values, masked, weights=weights)
                 yield oracle, chain, covered, dense[tuple(covered.T)]
 
 
@@ -65,7 +73,8 @@ def objective_after_each_block(oracle, chain, sweeps):
 
 
 @pytest.mark.parametrize(
-    ("preset", "method"), cases("vb", "map", "em", "multiplicative", once=QUICK, but=UNBOUNDED)
+    ("preset", "method"),
+    cases("vb", "map", "em", "ml", "multiplicative", once=QUICK, but=UNBOUNDED + MARGINAL[1:]),
 )
 def test_no_block_update_lowers_the_objective(preset, method):
     for oracle, chain, _, _ in problems(preset, method):
@@ -74,7 +83,7 @@ def test_no_block_update_lowers_the_objective(preset, method):
         assert trace[-1] > trace[0]
 
 
-@pytest.mark.parametrize(("preset", "method"), cases("vb", once=QUICK, but=UNBOUNDED))
+@pytest.mark.parametrize(("preset", "method"), cases("vb", once=QUICK, but=UNBOUNDED + IMPROPER))
 def test_elbo_equals_its_monte_carlo_estimate(preset, method):
     for oracle, chain, cells, values in problems(preset, method):
         chain.sweep(oracle.settling_sweeps)
@@ -84,7 +93,9 @@ def test_elbo_equals_its_monte_carlo_estimate(preset, method):
         assert chain.watch(cells[:0])["elbo"] == pytest.approx(ratios.mean(), abs=4 * error)
 
 
-@pytest.mark.parametrize(("preset", "method"), cases("map", "em", "multiplicative", once=QUICK))
+@pytest.mark.parametrize(
+    ("preset", "method"), cases("map", "em", "ml", "multiplicative", once=QUICK, but=MARGINAL)
+)
 def test_the_gradient_vanishes_at_the_end(preset, method):
     for oracle, chain, cells, values in problems(preset, method):
         for _ in range(30):

@@ -1,4 +1,4 @@
-"""A Gibbs sweep leaves the posterior invariant, and reaches it."""
+"""A Gibbs sweep leaves the posterior invariant."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,9 @@ FAILING_Z = 4.5
 def tiny_problem(preset, shape=SHAPE):
     """The first two cells are masked. Returns the others."""
     cells, absent = all_cells(shape)[MASKED:], PRESETS[preset].absents[0]
-    return ORACLES[preset](preset, "gibbs", shape, RANK, len(cells), absent, MASKED), cells
+    oracle = ORACLES[preset](preset, "gibbs", shape, RANK, len(cells), absent, MASKED)
+    oracle.entries = cells
+    return oracle, cells
 
 
 def with_masked(values):
@@ -65,7 +67,7 @@ def test_joint_distribution(preset, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["bpmf", "poisson-nmf"])
+@pytest.mark.parametrize("preset", ["bpmf", "poisson-nmf", "l1-vbmf"])
 def test_joint_distribution_of_a_tensor(preset):
     shape = (2, 3, 2)
     oracle, cells = tiny_problem(preset, shape)
@@ -77,23 +79,3 @@ def test_joint_distribution_of_a_tensor(preset):
 def test_joint_distribution_catches_a_planted_bug(preset):
     oracle, cells = tiny_problem(preset)
     assert joint_distribution_z(oracle, oracle.with_a_bug(), SHAPE, cells) > FAILING_Z
-
-
-@pytest.mark.parametrize(("preset", "method"), cases("gibbs"))
-def test_simulation_based_calibration(preset, method):
-    """The truth ranks uniformly among the draws of a chain that started as the product starts."""
-    (oracle, cells), rng, ranks = tiny_problem(preset), np.random.default_rng(1), []
-    watched = all_cells(SHAPE)[[0, 5, 11]]
-
-    def quantities(state, values):
-        fit = oracle.log_likelihood(state, cells, values)
-        return [oracle.features(state)[0], fit, *oracle.signal(state, watched)]
-
-    for seed in range(500):
-        truth = oracle.draw_prior(rng)
-        values = oracle.draw_data(truth, cells, rng)
-        chain = tiny_chain(oracle.model, SHAPE, values, seed=seed).sweep(10)
-        draws = [quantities(oracle.read(chain.sweep(2)), values) for _ in range(19)]
-        ranks.append((np.array(draws) < quantities(truth, values)).sum(axis=0))
-    for column in np.transpose(ranks):
-        assert stats.chisquare(np.bincount(column, minlength=20)).pvalue > 1e-3

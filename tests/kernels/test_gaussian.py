@@ -17,7 +17,9 @@ OTHERS = 40  # rows of the other modes; the rows to update follow them
 POSITION = 1000
 
 
-def make_case(degrees, rank, order=2, method="draw", biased=True, weights="unit", dtype="f8"):
+def make_case(
+    degrees, rank, order=2, method="draw", biased=True, weights="unit", dtype="f8", own=""
+):
     rng = np.random.default_rng(0)
     rows, entries, unknowns = OTHERS + len(degrees), sum(degrees), rank + biased
     mean = np.zeros((rows, padded(rank)))
@@ -27,7 +29,8 @@ def make_case(degrees, rank, order=2, method="draw", biased=True, weights="unit"
         "full": tile(root @ root.swapaxes(1, 2)),
         "diagonal": mean**2,
     }.get(method, np.empty((rows, 0)))
-    arrays = mean, spread, biased * rng.normal(size=rows), np.zeros(rows)
+    scale = rng.uniform(0.5, 2, rows * ("scale" in own))
+    arrays = mean, spread, biased * rng.normal(size=rows), biased * rng.random(rows), scale
     weight = np.empty(0) if weights in ("unit", "zero") else rng.choice([1, 1.5, 3], entries)
     root = rng.normal(size=(unknowns, unknowns))
     return (
@@ -48,6 +51,8 @@ def make_case(degrees, rank, order=2, method="draw", biased=True, weights="unit"
             base_weight=2.0,
             key=make_key(1) if method in ("draw", "relaxed") else None,
             relaxation=-0.5 * (method == "relaxed"),
+            shifts=rng.normal(size=(len(degrees), unknowns)) if "shift" in own else None,
+            by_row="shift" in own,
         ),
     )
 
@@ -68,11 +73,13 @@ def twin(entries, table, problem):
     noise = np.zeros((len(entries.indptr) - 1, unknowns))
     if problem.key is not None:
         fill_normal(problem.key, POSITION, noise)
-    rows, sds, spreads, totals = [], [], [], np.zeros(4)
-    for row, z in enumerate(noise):
+    rows, sds, spreads, totals = [], [], [], np.zeros((len(noise), 4))
+    scale = table.scale if len(table.scale) else np.ones(len(mean))
+    for row, z in enumerate(noise / np.sqrt(scale[OTHERS:, None])):
         here = slice(*entries.indptr[row : row + 2])
         index, x = entries.others[here], entries.value[here]
         w, w0 = entries.weight[here] if len(entries.weight) else 1 + 0 * x, problem.absent_weight
+        w, w0 = (weight * scale[index].prod(axis=1, dtype=float) for weight in (w, w0))
         h = np.column_stack([mean[index].prod(axis=1), np.ones(len(x))])
         offset = problem.intercept + bias[index].sum(axis=1)
         d, y = w.astype(float) - w0, w * (x - offset) + w0 * offset
@@ -80,20 +87,23 @@ def twin(entries, table, problem):
         gram[:rank, :rank] = np.tensordot(d, reduce(np.multiply, second[index.T]), 1)
         precision = problem.precision + tau * gram[:unknowns, :unknowns]
         shift = problem.shift + tau * (y @ h)[:unknowns]
+        shift += 0 if problem.shifts is None else problem.shifts[row]
         centre, alpha = np.linalg.solve(precision, shift), problem.relaxation
         old = np.append(mean[OTHERS + row], bias[OTHERS + row])[:unknowns]
         step = np.linalg.solve(np.linalg.cholesky(precision).T, z)
         new = centre + alpha * (old - centre) + np.sqrt(1 - alpha**2) * step
         squares = (w * (x - offset) ** 2 - w0 * offset**2).sum()
-        totals[0] += tau * squares - 2 * shift @ new + new @ precision @ new
-        totals[1] += y.sum() - d @ h[:, :unknowns] @ new
+        totals[row, 0] = tau * squares - 2 * shift @ new + new @ precision @ new
+        totals[row, [1, 3]] = y.sum() - d @ h[:, :unknowns] @ new, d.sum()
         spread = np.zeros((rank, rank))
         if table.spread.shape[1]:
             full = table.spread.shape[1] == tiled_size(rank)
             spread = np.linalg.inv(precision[:rank, :rank] * (1 if full else np.eye(rank)))
-            totals[2] += np.linalg.slogdet(spread)[1] - problem.biased * np.log(precision[-1, -1])
-            totals[3] += problem.biased * (d.sum() + problem.base_weight) / precision[-1, -1]
+            totals[row, 0] += tau * d @ table.bias_variance[index].sum(axis=1)
+            totals[row, 2] = np.linalg.slogdet(spread)[1]
+            totals[row, 2] -= problem.biased * np.log(precision[-1, -1])
         rows.append(new), spreads.append(spread), sds.append(np.diag(precision) ** -0.5)
+    totals = totals if problem.by_row else totals.sum(axis=0)
     return np.array(rows), np.array(sds), np.array(spreads), totals
 
 
@@ -109,6 +119,7 @@ CASES = {
     "biased": st.booleans(),
     "weights": st.sampled_from(["unit", "given", "zero", "given, zero"]),
     "dtype": st.sampled_from(["f4", "f8"]),
+    "own": st.sampled_from(["", "scale", "shift", "scale, shift"]),
 }
 
 
@@ -169,6 +180,14 @@ def test_a_row_does_not_depend_on_the_rows_beside_it():
         one = entries._replace(indptr=entries.indptr[row : row + 2])
         update_rows(one, OTHERS + row, POSITION + row, alone, problem)
     np.testing.assert_array_equal(alone.mean, table.mean)
+
+
+def test_a_row_that_float32_fails_on_does_not_spoil_the_next_in_its_lane():
+    entries, table, problem = make_case([1] * 8 + [9] * 8, 8, 2, "relaxed", True, "given", "f4")
+    entries.weight[:8] = 1e10
+    expected = twin(entries, table, problem)[0]
+    update_rows(entries, OTHERS, POSITION, table, problem)
+    np.testing.assert_allclose(updated_rows(table, problem)[8:], expected[8:], atol=1e-3)
 
 
 def test_the_callers_floating_point_mode_is_restored():

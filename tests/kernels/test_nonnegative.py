@@ -21,7 +21,7 @@ def solve(method, gram, linear, old):
     mean, spread = np.zeros((2, rows, padded(rank)))
     mean[:, :rank], rate = old, np.full(rank, RATE)
     problem = RowProblem(np.zeros((rank, rank)), -rate, rank, 1.0, key=make_key(0))
-    table = Table(mean, spread, np.zeros(rows), np.zeros(rows))
+    table = Table(mean, spread, np.zeros(rows), np.zeros(rows), np.empty(0))
     totals = solve_nonnegative(records, 0, 0, table, problem, rate, method)
     return mean[:, :rank], spread[:, :rank], totals
 

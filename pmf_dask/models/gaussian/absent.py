@@ -12,11 +12,14 @@ from pmf_dask.models.protocol import Sums
 
 
 class ZeroRow(NamedTuple):
-    """With g = (h, 1) and o the intercept plus the other modes' biases."""
+    """With g = (h, 1) and o the intercept plus the other modes' biases.
+
+    Each cell is weighted by the scales of its other rows, if those have any.
+    """
 
     gram: Array  # Σ⟨ggᵀ⟩, whose last column is Σ⟨g⟩ and whose corner counts the cells
     linear: Array  # -Σ⟨o⟩⟨g⟩
-    squares: float  # Σ⟨o⟩²
+    squares: float  # Σ⟨o²⟩
 
 
 def no_cells(rank: int) -> ZeroRow:
@@ -28,15 +31,14 @@ def zero_row(other_modes: list[Sums], intercept: float) -> ZeroRow:
     mean, second = np.ones(rank), np.ones((rank, rank))
     offset, offset_variance, offset_times_h = intercept, 0.0, np.full(rank, intercept)
     for sums in other_modes:
-        first, products = sums["first"] / sums["rows"], sums["second"] / sums["rows"]
+        first, products = sums["first"] / sums["mass"], sums["second"] / sums["mass"]
         offset_times_h = offset_times_h * first[:rank] + mean * products[rank, :rank]
         mean, second = mean * first[:rank], second * products[:rank, :rank]
         offset += first[rank]
         offset_variance += products[rank, rank] - first[rank] ** 2
-        offset_variance -= sums["bias_variance"] / sums["rows"]
     gram = np.ones((rank + 1, rank + 1))
     gram[:rank, :rank], gram[rank, :rank], gram[:rank, rank] = second, mean, mean
-    cells = math.prod(float(sums["rows"]) for sums in other_modes)
+    cells = math.prod(float(sums["mass"]) for sums in other_modes)
     return ZeroRow(
         cells * gram,
         -cells * np.append(offset_times_h, offset),

@@ -1,39 +1,35 @@
-"""The Gaussian presets: each paper's model is a choice of priors."""
+"""The Gaussian presets: each paper's model is a choice of priors and of noise."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from pmf_dask.errors import InputError
-from pmf_dask.kernels.layout import tiled_size
-from pmf_dask.models.batches import Stochastic
+from pmf_dask.models.gaussian.constrained import Pattern, PatternPrior
+from pmf_dask.models.gaussian.defaults import Priors, base_spec
+from pmf_dask.models.gaussian.markov import MarkovGig, MarkovModel
 from pmf_dask.models.gaussian.model import GaussianModel
+from pmf_dask.models.gaussian.noise.binary import Logistic, Probit
+from pmf_dask.models.gaussian.noise.law import NoiseLaw
 from pmf_dask.models.gaussian.priors import (
     Exponential,
     Fixed,
+    Flat,
     GammaPrecision,
     NormalWishart,
     PlacedPrior,
+    SpikeSlab,
 )
-from pmf_dask.models.gaussian.spec import GaussianSpec
+from pmf_dask.models.gaussian.scales import RowScales
+from pmf_dask.models.gaussian.side import Features, Regression
 from pmf_dask.models.protocol import DataFacts
 from pmf_dask.models.request import Request
 
-# Full covariances cost rank² for every entry and every row. Past these sizes they are not default.
-MAX_COVARIANCE_VALUES = 2**25
-MAX_COVARIANCE_WORK = 2**31
 VAGUE = 1e-3
 # A floor under every component's variance. At the usual 1, spare components widen the intervals.
 WISHART_INVERSE_SCALE = 0.05
-
-# The signal's variance and the noise's precision at the start. A sampler's spare components shrink
-# slowly, so it starts small; but from 0.01, real ones of sparse data take hundreds of sweeps to
-# grow. VB prunes for good, so it starts large.
-SAMPLER_START, OPTIMIZER_START = (0.1, 2.0), (1.0, 10.0)
-
-Priors = Callable[[tuple[int, ...], float, Request], list[PlacedPrior]]
+SPIKE = 1e-4  # a component's variance when it is switched off, against that when on
 
 
 def bpmf(modes: tuple[int, ...], variance: float, request: Request) -> list[PlacedPrior]:
@@ -50,62 +46,46 @@ def sparse_bmc(modes: tuple[int, ...], variance: float, request: Request) -> lis
 
 
 def pmf(modes: tuple[int, ...], variance: float, request: Request) -> list[PlacedPrior]:
-    # A point estimate overfits unless the prior's size is right, so MAP's warm-up finds the size.
-    if request.method == "map" and request.settings.prior_sd is None:
+    # A point estimate overfits unless the prior's size is right, so its warm-up finds the size.
+    if request.method in ("map", "em") and request.settings.prior_sd is None:
         return [PlacedPrior(GammaPrecision(1.0, variance, per_component=False), modes)]
     return [PlacedPrior(Fixed(variance), modes)]
 
 
-def build(priors: Priors, request: Request, facts: DataFacts) -> GaussianModel:
-    settings, rank, order = request.settings, request.rank, len(facts.shape)
-    modes, zero = tuple(range(order)), request.absent == "zero"
-    cells = facts.modelled_cells(request.absent)
-    total_weight = cells + (settings.confidence or 0) * facts.entries * facts.mean
-    if settings.confidence is not None:
-        if not zero:
-            raise InputError("--set confidence weighs entries against zeros. Add --absent zero.")
-        facts = replace(facts, mean=1.0, sd=0.0)
-    mean, scale = _location_and_scale(facts, cells)
-    centre = 0.0 if zero else mean  # centring would fill the absent cells
-    variance = rank ** (-1 / order)  # gives the signal a prior variance of 1
-    if settings.prior_sd is not None:
-        variance = (settings.prior_sd / scale ** (1 / order)) ** 2
-    biases = [PlacedPrior(NormalWishart(), (mode,), on_bias=True) for mode in modes]
-    start_signal, start_noise = SAMPLER_START if request.method == "gibbs" else OPTIMIZER_START
-    stochastic = request.method == "svi"
-    spec = GaussianSpec(
-        shape=facts.shape,
-        rank=rank,
-        method="vb" if stochastic else request.method,
-        priors=(*priors(modes, variance, request), *(biases if settings.biases else ())),
-        start_variance=variance * start_signal ** (1 / order),
-        start_noise_precision=start_noise,
-        absent_weight=float(zero),
-        cells=float(cells),
-        centre=centre,
-        scale=scale,
-        intercept_prior_mean=(mean - centre) / scale,
-        fixed_noise_precision=settings.noise_sd and (scale / settings.noise_sd) ** 2,
-        covariance=settings.covariance or _affordable_covariance(facts, rank),
-        dtype=settings.dtype,
-        warmup=request.warmup,
-        tolerance=settings.tolerance,
-        entry_count=facts.entries,
-        total_weight=float(total_weight),
-        confidence=settings.confidence,
-        stochastic=Stochastic(min(settings.batches, facts.shape[0])) if stochastic else None,
-    )
-    return GaussianModel(spec)
+def adaptive(modes: tuple[int, ...], variance: float, request: Request) -> list[PlacedPrior]:
+    return [PlacedPrior(GammaPrecision(1.0, variance), (mode,)) for mode in modes]
+
+
+def isotropic(modes: tuple[int, ...], variance: float, request: Request) -> list[PlacedPrior]:
+    prior = GammaPrecision(1.0, variance, per_component=False)
+    return [PlacedPrior(prior, (mode,)) for mode in modes]
+
+
+def switched(modes: tuple[int, ...], variance: float, request: Request) -> list[PlacedPrior]:
+    """The components' weights and their switches are folded into the last mode."""
+    switches = SpikeSlab(1.0, (variance, SPIKE * variance), 1 / (1 + request.rank))
+    return [PlacedPrior(Fixed(variance), modes[:-1]), PlacedPrior(switches, modes[-1:])]
+
+
+def flat(modes: tuple[int, ...], variance: float, request: Request) -> list[PlacedPrior]:
+    return [PlacedPrior(Flat(), (mode,)) for mode in modes]
+
+
+def build(
+    priors: Priors, request: Request, facts: DataFacts, law: NoiseLaw | None = None
+) -> GaussianModel:
+    return GaussianModel(replace(base_spec(priors, request, facts), law=law))
 
 
 def gaussian_nmf(request: Request, facts: DataFacts) -> GaussianModel:
     """Exponential priors whose mean gives the signal the data's root mean square."""
-    spec = build(pmf, request, facts).spec
+    spec = base_spec(pmf, request, facts)
     mean = spec.centre / spec.scale + spec.intercept_prior_mean
     typical = (math.hypot(mean, 1) / spec.rank) ** (1 / len(spec.shape))
     nonnegative = replace(
         spec,
         nonnegative=True,
+        moves_intercept=False,
         priors=(PlacedPrior(Exponential(1 / typical), tuple(spec.modes)),),
         start_variance=typical**2 * math.pi / 2,  # so that |normal| has that mean
         centre=0.0,
@@ -115,15 +95,74 @@ def gaussian_nmf(request: Request, facts: DataFacts) -> GaussianModel:
     return GaussianModel(nonnegative)
 
 
-def _location_and_scale(facts: DataFacts, cells: int) -> tuple[float, float]:
-    """The mean and sd of the modelled cells. Constant data takes its own size as the scale."""
-    filled = facts.entries / cells
-    sd = math.sqrt(filled) * math.hypot(facts.sd, facts.mean * math.sqrt(1 - filled))
-    mean = filled * facts.mean
-    return mean, sd if sd > 1e-14 * abs(mean) else abs(mean) or 1.0
+def likeliest(request: Request, facts: DataFacts, law: NoiseLaw | None = None) -> GaussianModel:
+    """The product of the factors alone, with no priors."""
+    spec = base_spec(flat, request.with_settings(biases=False), facts, about_zero=True)
+    return GaussianModel(replace(spec, law=law, moves_intercept=False, flat=True))
 
 
-def _affordable_covariance(facts: DataFacts, rank: int) -> str:
-    values = sum(facts.shape) * tiled_size(rank)
-    work = facts.entries * (len(facts.shape) - 1) ** 2 * tiled_size(rank)
-    return "full" if values <= MAX_COVARIANCE_VALUES and work <= MAX_COVARIANCE_WORK else "diagonal"
+def weighted_mf(request: Request, facts: DataFacts) -> GaussianModel:
+    if facts.weight is None:
+        raise InputError(
+            "weighted-mf needs a weight for each entry, and the data set has none. Ingest again "
+            "with --weight COLUMN, or use --model svd."
+        )
+    return likeliest(request, facts)
+
+
+def brmf_markov(request: Request, facts: DataFacts) -> GaussianModel:
+    spec, line = base_spec(bpmf, request, facts), request.settings.image_width
+    features = 1 - request.samples
+    if line and facts.shape[features] % line:
+        raise InputError(
+            f"--set image_width={line} does not divide the {facts.shape[features]} features. Give "
+            "the pixels in a line of the image, and --set samples=MODE if frames are not the rows."
+        )
+    law = MarkovGig(
+        holder=int(facts.shape[1] > facts.shape[0]), image=(features, line) if line else None
+    )
+    return MarkovModel(replace(spec, law=law))
+
+
+def rbmf(request: Request, facts: DataFacts, structured: bool = False) -> GaussianModel:
+    spec = base_spec(vbmf, request, facts)
+    return GaussianModel(replace(spec, scales=RowScales(tuple(spec.modes), 2.0, structured)))
+
+
+def binary(request: Request, facts: DataFacts, law: Logistic | Probit) -> GaussianModel:
+    share = min(max(facts.mean, 0.5 / facts.entries), 1 - 0.5 / facts.entries)
+    spec = replace(
+        base_spec(bpmf, request, replace(facts, mean=0.0, sd=1.0)),
+        law=law,
+        intercept_prior_mean=float(law.link(share)),
+        fixed_noise_precision=1.0,
+    )
+    return GaussianModel(spec)
+
+
+def side_mf(request: Request, facts: DataFacts) -> GaussianModel:
+    """`bpmf`, with a regression on the features in each of a described mode's priors."""
+    spec = base_spec(bpmf, request, facts)
+    designs = {mode: Features.of(values) for mode, values in request.side.items()}
+    priors = tuple(
+        replace(placed, prior=Regression(designs[placed.modes[0]].gram, placed.prior))
+        if placed.modes[0] in designs and isinstance(placed.prior, NormalWishart)
+        else placed
+        for placed in spec.priors
+    )
+    return GaussianModel(replace(spec, priors=priors, designs=dict(designs)))
+
+
+def pmf_constrained(request: Request, facts: DataFacts) -> GaussianModel:
+    """`bpmf`, with a regression on the first mode's pattern of entries."""
+    spec, (rows, columns) = base_spec(bpmf, request, facts), facts.shape
+    ridge = min(rows / facts.entries, 1.0)  # the pattern then explains as much as it leaves
+    priors = tuple(
+        replace(placed, prior=PatternPrior(columns, placed.prior, ridge))
+        if placed.modes == (0,) and isinstance(placed.prior, NormalWishart)
+        else placed
+        for placed in spec.priors
+    )
+    pattern = Pattern(columns, spec.rank, tuple(p for p in priors if p.modes == (0,)), spec.dtype)
+    spec = replace(spec, warmup_method="gibbs", covariance="diagonal")
+    return GaussianModel(replace(spec, priors=priors, designs={0: pattern}))

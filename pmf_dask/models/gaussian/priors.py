@@ -8,43 +8,59 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import digamma, multigammaln
+from scipy.special import digamma, expit, multigammaln, xlogy
 
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models import gamma
-from pmf_dask.models.protocol import Shared
+from pmf_dask.models.protocol import Shared, Sums
 
 LOG_2PI = math.log(2 * math.pi)
+FLAT_VARIANCE = 1e6
 
 
 class Moments(NamedTuple):
-    """Of the rows that a prior covers."""
+    """Of the rows that a prior covers, each weighted by its scale if it has one."""
 
     rows: int
+    mass: float  # Σ1
     first: Array  # Σ⟨u⟩
     second: Array  # Σ⟨uuᵀ⟩
+    side: Sums  # what a side prior needs besides
+
+    def summary(self) -> tuple[Array, Array]:
+        """Their mean and covariance."""
+        mean = self.first / self.mass
+        return mean, self.second / self.mass - np.outer(mean, mean)
 
 
 class Prior(ABC):
     """Its state has at least the keys of `isotropic_state`."""
 
+    @property
+    def prunes(self) -> bool:
+        """Whether it can empty a component."""
+        return False
+
     def first_state(self, size: int, variance: float) -> Shared:
         return isotropic_state(size, variance)
 
     @abstractmethod
-    def update(self, moments: Moments, method: str, rng: np.random.Generator) -> Shared:
+    def update(
+        self, state: Shared, moments: Moments, method: str, rng: np.random.Generator
+    ) -> Shared:
         """The state given the rows: a draw if `method` is "gibbs", else a summary of q."""
+
+    def log_density(self, state: Shared, moments: Moments) -> float:
+        """⟨ln p(rows | hyperparameters)⟩, less the hyperparameters' own penalty."""
+        constant = moments.rows * (state["log_determinant"] - len(moments.first) * LOG_2PI)
+        energy = np.vdot(state["precision"], moments.second) - 2 * state["shift"] @ moments.first
+        return float(
+            (constant - energy - moments.mass * state["mean_energy"]) / 2 - state["penalty"]
+        )
 
 
 def isotropic_state(size: int, variance: float) -> Shared:
     return _diagonal_state(size, gamma.fixed(1 / variance))
-
-
-def expected_log_density(state: Shared, moments: Moments) -> float:
-    """⟨ln p(rows | hyperparameters)⟩, less the hyperparameters' own penalty."""
-    constant = state["log_determinant"] - len(moments.first) * LOG_2PI - state["mean_energy"]
-    energy = np.vdot(state["precision"], moments.second) - 2 * state["shift"] @ moments.first
-    return float(0.5 * (moments.rows * constant - energy) - state["penalty"])
 
 
 def _diagonal_state(size: int, precision: Shared) -> Shared:
@@ -66,8 +82,20 @@ class Fixed(Prior):
 
     variance: float
 
-    def update(self, moments: Moments, method: str, rng: np.random.Generator) -> Shared:
+    def update(
+        self, state: Shared, moments: Moments, method: str, rng: np.random.Generator
+    ) -> Shared:
         return isotropic_state(len(moments.first), self.variance)
+
+
+@dataclass(frozen=True)
+class Flat(Prior):
+    """So wide that it only settles rows with too few entries. A new row is like the others."""
+
+    def update(
+        self, state: Shared, moments: Moments, method: str, rng: np.random.Generator
+    ) -> Shared:
+        return isotropic_state(len(moments.first), FLAT_VARIANCE)
 
 
 @dataclass(frozen=True)
@@ -84,7 +112,9 @@ class Exponential(Prior):
             "mean": np.full(size, 1 / self.rate),
         }
 
-    def update(self, moments: Moments, method: str, rng: np.random.Generator) -> Shared:
+    def update(
+        self, state: Shared, moments: Moments, method: str, rng: np.random.Generator
+    ) -> Shared:
         return self.first_state(len(moments.first), self.rate**-2)
 
 
@@ -97,12 +127,55 @@ class GammaPrecision(Prior):
     per_component: bool = True
     point: bool = False  # VB keeps a point estimate of γ, as in Lim and Teh's model
 
-    def update(self, moments: Moments, method: str, rng: np.random.Generator) -> Shared:
+    @property
+    def prunes(self) -> bool:
+        return self.per_component and self.shape < 1
+
+    def update(
+        self, state: Shared, moments: Moments, method: str, rng: np.random.Generator
+    ) -> Shared:
         size, squares, count = len(moments.first), np.diag(moments.second), moments.rows
         if not self.per_component:
             squares, count = squares.sum(), count * size
         how = "point" if self.point and method == "vb" else method
         return _diagonal_state(size, gamma.infer(self.shape, self.rate, count, squares, how, rng))
+
+
+@dataclass(frozen=True)
+class SpikeSlab(Prior):
+    """u_k ~ N(0, 1/γ_k), where a switch gives γ_k ~ Gam(shape, rate) a slab's or a spike's rate.
+
+    The switch is on with the chance `chance`. q(switch, γ) is joint.
+    """
+
+    shape: float
+    rates: tuple[float, float]  # the slab's, then the spike's
+    chance: float
+
+    @property
+    def prunes(self) -> bool:
+        return True
+
+    def update(
+        self, state: Shared, moments: Moments, method: str, rng: np.random.Generator
+    ) -> Shared:
+        squares, shape = np.diag(moments.second), self.shape + moments.rows / 2
+        rates, chances = np.array(self.rates)[:, None], np.array([[self.chance], [1 - self.chance]])
+        new = rates + squares / 2
+        evidence = np.log(chances) + self.shape * np.log(rates) - shape * np.log(new)
+        switch = expit(evidence - evidence[::-1])
+        if method == "gibbs":
+            rate = np.where(rng.random(len(squares)) < switch[0], *new)
+            precision = gamma.fixed(rng.standard_gamma(shape, len(squares)) / rate)
+            return _diagonal_state(len(squares), precision)
+        divergences = gamma.divergence(shape, new, self.shape, rates)
+        precision = {
+            "mean": (switch * shape / new).sum(axis=0),
+            "log_mean": digamma(shape) - (switch * np.log(new)).sum(axis=0),
+            "inverse_mean": (switch * new).sum(axis=0) / max(shape - 1, shape / 2),
+            "penalty": (switch * divergences + xlogy(switch, switch / chances)).sum(),
+        }
+        return _diagonal_state(len(squares), precision)
 
 
 @dataclass(frozen=True)
@@ -113,9 +186,11 @@ class NormalWishart(Prior):
     mean_weight: float = 2.0  # β₀
     extra_degrees: float = 0.0
 
-    def update(self, moments: Moments, method: str, rng: np.random.Generator) -> Shared:
+    def update(
+        self, state: Shared, moments: Moments, method: str, rng: np.random.Generator
+    ) -> Shared:
         size = len(moments.first)
-        weight, degrees = self.mean_weight + moments.rows, size + self.extra_degrees + moments.rows
+        weight, degrees = self.mean_weight + moments.mass, size + self.extra_degrees + moments.rows
         mean = moments.first / weight
         scatter = self.inverse_scale * np.eye(size) + moments.second - weight * np.outer(mean, mean)
         root = np.linalg.cholesky(scatter)
@@ -184,8 +259,12 @@ class PlacedPrior:
 
     def moments(self, shared: Shared, rank: int) -> Moments:
         at, sums = self.coordinates(rank), [shared[f"mode {mode}"] for mode in self.modes]
+        parts = {"cross": (slice(None), at), "own_first": at}
+        parts |= {"own_second": (at, at), "weight_second": (at, at)}
         return Moments(
             sum(int(mode["rows"]) for mode in sums),
+            sum(float(mode["mass"]) for mode in sums),
             np.sum([mode["first"][at] for mode in sums], axis=0),
             np.sum([mode["second"][at, at] for mode in sums], axis=0),
+            {name: sums[0][name][part] for name, part in parts.items() if name in sums[0]},
         )

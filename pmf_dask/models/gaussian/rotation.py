@@ -28,29 +28,65 @@ from pmf_dask.models.protocol import (
 
 
 def rotation_steps(spec: GaussianSpec) -> list[Step]:
-    """They must come right before mode 0's update, which spares transforming its old rows."""
-    transforms = [RowStep(mode, partial(_transform, mode), keep_shared) for mode in spec.modes[1:]]
+    """They must come right before the first mode's update, whose old rows only latents need."""
+    modes = spec.order[0 if spec.law else 1 :]
+    transforms = [RowStep(mode, partial(_transform, spec, mode), keep_shared) for mode in modes]
     return [GlobalStep(partial(choose_bases, spec)), *transforms]
 
 
 def choose_bases(spec: GaussianSpec, shared: Shared, rng: np.random.Generator) -> Shared:
-    seconds = [shared[f"mode {m}"]["second"][:-1, :-1] / spec.shape[m] for m in spec.modes]
+    moved, centre = centred(spec, shared)
+    seconds = [moved[f"mode {m}"]["second"][:-1, :-1] / spec.shape[m] for m in spec.modes]
     rotates = len(spec.shape) == 2 and spec.covariance == "full"
     bases = balancing_rotation(*seconds) if rotates else balancing_scales(seconds)
-    moved = shared | {
-        f"mode {mode}": _transform_sums(shared[f"mode {mode}"], basis)
+    if spec.samples is not None:  # their prior has unit variance
+        own = bases[spec.samples]
+        sizes = np.sqrt(np.diag(own.T @ seconds[spec.samples] @ own))
+        bases[spec.samples], bases[spec.features] = own / sizes, bases[spec.features] * sizes
+    moved |= {
+        f"mode {mode}": _transform_sums(moved[f"mode {mode}"], basis, mode not in spec.point_modes)
         for mode, basis in enumerate(bases)
     }
     moved = move_priors(spec, moved, tuple(spec.modes), "vb", rng)
     if spec.elbo(moved) > spec.elbo(shared):
-        return moved | {"bases": np.array(bases)}
+        return moved | {"bases": np.array(bases), "centre": centre}
     return shared | {"bases": np.empty(0)}
 
 
-def _transform_sums(sums: Sums, basis: Array) -> Sums:
+def centred(spec: GaussianSpec, shared: Shared) -> tuple[Shared, Array]:
+    """Move the samples' mean into the features' biases, and also return it.
+
+    The likelihood would see that under uncertain features, so then nothing moves.
+    """
+    are_points = spec.features in spec.point_modes or spec.method != "vb"
+    if spec.samples is None or not spec.biased or not are_points:
+        return dict(shared), np.zeros(spec.rank)
+    names = f"mode {spec.samples}", f"mode {spec.features}"
+    samples, features = shared[names[0]], shared[names[1]]
+    mean, shear = samples["first"] / samples["mass"], np.eye(spec.rank + 1)
+    shear[:-1, -1], outer = mean[:-1], np.outer(mean, samples["first"])
+    return shared | {
+        names[0]: samples | {"first": 0 * mean, "second": samples["second"] - outer},
+        names[1]: features
+        | {"first": features["first"] @ shear, "second": shear.T @ features["second"] @ shear},
+    }, mean[:-1]
+
+
+def recentre(spec: GaussianSpec, mode: int, mean: Array, bias: Array, centre: Array) -> None:
+    """What `centred` does to the sums, to a mode's rows in place."""
+    if mode == spec.samples:
+        mean[:, : spec.rank] -= centre
+    elif centre.any():
+        bias += mean[:, : spec.rank] @ centre
+
+
+def _transform_sums(sums: Sums, basis: Array, uncertain: bool) -> Sums:
     with_bias = np.eye(len(basis) + 1)
     with_bias[:-1, :-1] = basis
-    log_volume = 2 * sums["rows"] * np.linalg.slogdet(basis)[1]
+    log_volume = 2 * sums["rows"] * np.linalg.slogdet(basis)[1] * uncertain
+    if "cross" in sums:
+        size = sums["cross"].shape[1]
+        sums = sums | {"cross": sums["cross"] @ with_bias[:size, :size]}
     return sums | {
         "first": sums["first"] @ with_bias,
         "second": with_bias.T @ sums["second"] @ with_bias,
@@ -58,7 +94,11 @@ def _transform_sums(sums: Sums, basis: Array) -> Sums:
     }
 
 
-def _transform(mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span) -> Sums:
+def _transform(
+    spec: GaussianSpec, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span
+) -> Sums:
     if len(shared["bases"]):
+        at = span.in_table
+        recentre(spec, mode, rows["mean"][at], rows["bias"][at], shared["centre"])
         transform_rows(rows, span, shared["bases"][mode])
     return {}

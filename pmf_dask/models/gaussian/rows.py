@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pmf_dask.kernels.gaussian_rows import LOG_DETERMINANT, MISFIT, RESIDUAL, WEIGHTED_BIAS_VARIANCE
+from pmf_dask.kernels.gaussian_rows import LOG_DETERMINANT, MISFIT, RESIDUAL, WEIGHT
 from pmf_dask.kernels.gaussian_sums import Table
 from pmf_dask.kernels.layout import Array, padded, tile, untile
 from pmf_dask.kernels.random import fill_normal
@@ -14,20 +14,28 @@ _ROWS_AT_ONCE = 1024  # keeps temporary arrays in the cache
 
 
 def as_table(rows: Rows, variational: bool) -> Table:
-    mean = rows["mean"]
+    mean, nothing = rows["mean"], np.empty(0, rows["mean"].dtype)
+    scale = rows.get("scale", nothing)
     if variational:
-        return Table(mean, rows["spread"], rows["bias"], rows["bias_variance"])
-    return Table(mean, np.empty((0, 0), mean.dtype), rows["bias"], np.empty(0, mean.dtype))
+        return Table(mean, rows["spread"], rows["bias"], rows["bias_variance"], scale)
+    return Table(mean, nothing.reshape(0, 0), rows["bias"], nothing, scale)
 
 
-def start_rows(
-    rows: Rows, span: Span, rank: int, sd: float, positive: bool, key: np.uint64
-) -> Sums:
-    """Random means with zero covariance. Small means, or the prior's covariance, collapse VB."""
-    normals = np.empty((span.count, rank))
+def unknowns_of(rows: Rows, span: Span, rank: int) -> Array:
+    """The factors and then the bias, in float64."""
+    at = span.in_table
+    return np.concatenate([rows["mean"][at, :rank], rows["bias"][at, None]], 1, dtype=np.float64)
+
+
+def keyed_normals(key: np.uint64, span: Span, columns: int) -> Array:
+    normals = np.empty((span.count, columns))
     fill_normal(key, span.position, normals)
-    rows["mean"][span.in_table, :rank] = sd * (np.abs(normals) if positive else normals)
-    return moment_sums(rows, span, rank)
+    return normals
+
+
+def drop_spread(rows: Rows, span: Span) -> None:
+    if "spread" in rows:
+        rows["spread"][span.in_table] = rows["bias_variance"][span.in_table] = 0
 
 
 def moment_sums(rows: Rows, span: Span, rank: int) -> Sums:
@@ -49,27 +57,37 @@ def transform_rows(rows: Rows, span: Span, basis: Array) -> None:
 
 
 def row_sums(table: Table, at: slice, rank: int, totals: Array) -> Sums:
-    """Moments of (factors, bias) in float64, with the kernel's totals."""
-    mean, bias = table.mean[at, :rank], table.bias[at]
-    products = np.zeros((rank + 2, rank + 2))
+    """Moments of (factors, bias) in float64, weighted by any scales, with the kernel's totals."""
+    mean, bias, scale = table.mean[at, :rank], table.bias[at], table.scale[at].astype(np.float64)
+    plain, weighted = np.zeros((2, rank + 2, rank + 2))
     lines = np.ones((min(len(mean), _ROWS_AT_ONCE), rank + 2))
     for start in range(0, len(mean), _ROWS_AT_ONCE):
         some, here = lines[: len(mean) - start], slice(start, start + _ROWS_AT_ONCE)
         some[:, :rank], some[:, rank] = mean[here], bias[here]
-        products += some.T @ some
-    second, bias_variance = products[:-1, :-1], 0.0
+        plain += some.T @ some
+        if len(scale):
+            weighted += (some.T * scale[here]) @ some
+    products = weighted if len(scale) else plain.copy()
+    second, squared_means = products[:-1, :-1], np.diag(products)[:rank].copy()
+
+    def summed(array: Array) -> Array:
+        if len(scale):
+            return np.einsum("i,i...->...", scale, array[at], dtype=np.float64)
+        return array[at].sum(axis=0, dtype=np.float64)
+
     if table.spread.shape[1]:
-        spread = table.spread[at].sum(axis=0, dtype=np.float64)
+        spread = summed(table.spread)
         diagonal = len(spread) == padded(rank)
         second[:rank, :rank] += np.diag(spread[:rank]) if diagonal else untile(spread, rank)
-        bias_variance = table.bias_variance[at].sum(dtype=np.float64)
-        second[rank, rank] += bias_variance
+        second[rank, rank] += summed(table.bias_variance)
     return {
         "rows": len(mean),
+        "mass": products[-1, -1],
         "first": products[-1, :-1],
         "second": second,
-        "bias_variance": bias_variance,
-        "weighted_bias_variance": totals[WEIGHTED_BIAS_VARIANCE],
+        "mean_second": plain[:rank, :rank],  # of the factors' means alone, unweighted
+        "squared_means": squared_means,
+        "weight": totals[WEIGHT],
         "log_determinant": totals[LOG_DETERMINANT],
         "misfit": totals[MISFIT],
         "residual": totals[RESIDUAL],

@@ -2,25 +2,33 @@
 
     x = intercept + Σ_m bias_m + Σ_k Π_m factor_mk + N(0, 1/τ)
 
-All of it is in standardized units, (x - centre) / scale, so that the defaults follow the data's
-scale and float32 has the range for any data.
+A noise law, a weight or the scales of the entry's rows may multiply τ. All of it is in standardized
+units, (x - centre) / scale, so that the defaults follow the data's scale and float32 has the range
+for any data.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from pmf_dask.models.batches import Stochastic
-from pmf_dask.models.gaussian.priors import LOG_2PI, PlacedPrior, expected_log_density
+from pmf_dask.models.domains import BINARY
+from pmf_dask.models.gaussian.noise.law import NoiseLaw
+from pmf_dask.models.gaussian.priors import LOG_2PI, PlacedPrior
+from pmf_dask.models.gaussian.scales import RowScales
 from pmf_dask.models.protocol import Shared
+
+if TYPE_CHECKING:
+    from pmf_dask.models.gaussian.side import Design
 
 
 @dataclass(frozen=True)
 class GaussianSpec:
     shape: tuple[int, ...]
     rank: int
-    method: str  # gibbs or vb, or for a point estimate map, em or multiplicative
+    method: str  # gibbs or vb, or for a point estimate map, em, ml or multiplicative
     priors: tuple[PlacedPrior, ...]
     start_variance: float  # of the factors, and of their priors until those are first updated
     start_noise_precision: float
@@ -35,53 +43,95 @@ class GaussianSpec:
     warmup: int
     tolerance: float  # nats per entry and sweep
     entry_count: int
-    total_weight: float  # of the modelled cells
     confidence: float | None = None  # an entry x > 0 is a 1 of weight 1 + confidence · x
-    nonnegative: bool = False  # the factors are; then there is no intercept either
+    nonnegative: bool = False  # the factors are
+    moves_intercept: bool = True  # if not, it stays at its prior mean
     stochastic: Stochastic | None = None
     noise_prior: tuple[float, float] = (1.0, 0.1)  # shape and rate of τ
     relaxation: float = -0.8  # over-relaxed draws cancel much of each other's noise
+    start_bias_variance: float = 0.25
+    weight_unit: float | None = None  # the given weight that counts as 1, if there are any
+    law: NoiseLaw | None = None
+    scales: RowScales | None = None
+    designs: dict[int, Design] = field(default_factory=dict)  # by mode, for side priors
+    samples: int | None = None  # for PCA, the mode of samples; the other holds the features
+    point_modes: tuple[int, ...] = ()  # VB keeps only their means
+    flat: bool = False  # the priors hold through the warm-up, and are first updated at its end
+    warmup_method: str = "vb"  # of a point method
 
     @property
     def biased(self) -> bool:
         return any(placed.on_bias for placed in self.priors)
 
+    def unknowns(self, mode: int) -> int:
+        return self.rank + any(placed.on_bias and mode in placed.modes for placed in self.priors)
+
     @property
-    def unknowns(self) -> int:
-        return self.rank + self.biased
+    def features(self) -> int:
+        return len(self.shape) - 1 if self.samples is None else 1 - self.samples
+
+    @property
+    def order(self) -> list[int]:
+        """Of the modes' updates."""
+        return list(self.modes) if self.samples is None else [self.samples, self.features]
+
+    @property
+    def is_general(self) -> bool:
+        """Whether the rows of a mode differ in more than their entries."""
+        return bool(self.law or self.scales or self.designs or self.point_modes)
+
+    @property
+    def is_binary(self) -> bool:
+        return self.law is not None and self.law.domain == BINARY
+
+    @property
+    def needs_cells(self) -> bool:
+        return self.warmup_method == "gibbs" or (self.method == "gibbs" and self.law is not None)
+
+    def start_variance_of(self, mode: int) -> float:
+        """Under PCA the samples have unit size, and the features carry the signal's."""
+        if self.samples is None or self.flat:
+            return self.start_variance
+        return 1.0 if mode == self.samples else self.start_variance**2
 
     @property
     def modes(self) -> range:
         return range(len(self.shape))
 
     def squared_error(self, shared: Shared) -> float:
-        """Σ⟨r²⟩ over the modelled cells."""
-        variances = sum(shared[f"mode {mode}"]["weighted_bias_variance"] for mode in self.modes)
-        error = (
-            shared["squared_error"] + variances + self.total_weight * shared["intercept_variance"]
-        )
-        return max(float(error), 0.0)  # an exact fit can round below zero
+        """Σ w⟨r²⟩ over the modelled cells."""
+        return max(float(shared["squared_error"]), 0.0)  # an exact fit can round below zero
+
+    def over_modes(self, shared: Shared, name: str) -> float:
+        return float(sum(shared[f"mode {mode}"].get(name, 0.0) for mode in self.modes))
 
     def log_likelihood(self, shared: Shared) -> float:
         """Its mean under q where there is a q."""
         noise = shared["noise"]
         constant = self.cells * (noise["log_mean"] - LOG_2PI) + shared.get("log_weights", 0.0)
+        constant += self.over_modes(shared, "cell_log_scales")
         return float(constant - noise["mean"] * self.squared_error(shared)) / 2
 
     def log_posterior(self, shared: Shared) -> float:
         """⟨ln p(data, rows, intercept)⟩, less the hyperparameters' penalties."""
         distance = (shared["intercept"] - self.intercept_prior_mean) ** 2
         total = self.log_likelihood(shared) - shared["noise"]["penalty"]
-        if not self.nonnegative:
+        total -= self.over_modes(shared, "scale_penalty")
+        if self.law:
+            total -= shared["law"]["penalty"]
+        if self.moves_intercept:
             total -= (LOG_2PI + distance + shared["intercept_variance"]) / 2
         for placed in self.priors:
-            total += expected_log_density(shared[placed.name], placed.moments(shared, self.rank))
+            total += placed.prior.log_density(
+                shared[placed.name], placed.moments(shared, self.rank)
+            )
         return float(total)
 
     def elbo(self, shared: Shared) -> float:
-        log_volume = sum(shared[f"mode {mode}"]["log_determinant"] for mode in self.modes)
-        dimensions = sum(self.shape) * self.unknowns
-        if not self.nonnegative:
+        log_volume = self.over_modes(shared, "log_determinant")
+        uncertain = [mode for mode in self.modes if mode not in self.point_modes]
+        dimensions = sum(self.shape[mode] * self.unknowns(mode) for mode in uncertain)
+        if self.moves_intercept:
             log_volume, dimensions = (
                 log_volume + math.log(shared["intercept_variance"]),
                 dimensions + 1,

@@ -12,9 +12,12 @@ from pmf_dask.kernels.layout import Array
 from pmf_dask.models import gamma
 from pmf_dask.models.batches import Batch
 from pmf_dask.models.gaussian.absent import ZeroRow, no_cells, zero_row
+from pmf_dask.models.gaussian.general import GeneralUpdate
+from pmf_dask.models.gaussian.noise.law import NoiseLaw
+from pmf_dask.models.gaussian.noise.passes import Observer
 from pmf_dask.models.gaussian.solvers import BlendedUpdate, ConditionalUpdate, NonnegativeUpdate
 from pmf_dask.models.gaussian.spec import GaussianSpec
-from pmf_dask.models.protocol import EntryUpdate, Shared, Sums
+from pmf_dask.models.protocol import EntryStep, EntryUpdate, Shared, Sums
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,19 @@ class ModeUpdate:
     method: str
     learn: bool  # whether the noise and the priors move
     batch: Batch = field(default_factory=Batch)
+    starting: bool = False  # the rows are still far from the data
+
+    @property
+    def step(self) -> EntryStep:
+        return EntryStep(self.mode, self.prepare, self.conclude)
+
+    @property
+    def law(self) -> NoiseLaw | None:
+        law = self.spec.law
+        return law.while_held if law and self.starting else law
 
     def prepare(self, shared: Shared, key: np.uint64) -> EntryUpdate:
-        spec, size, noise = self.spec, self.spec.unknowns, shared["noise"]["mean"]
+        spec, size, noise = self.spec, self.spec.unknowns(self.mode), shared["noise"]["mean"]
         (precision, shift), zeros = self._prior(shared), self._zero_row(shared)
         problem = RowProblem(
             precision=(precision + noise * zeros.gram)[:size, :size],
@@ -48,7 +61,20 @@ class ModeUpdate:
             return BlendedUpdate(
                 problem, variational, self.batch, as_record(*self._all_cells(shared))
             )
-        return ConditionalUpdate(problem, variational, self.batch)
+        if not spec.is_general:
+            return ConditionalUpdate(problem, variational, self.batch)
+        states = [shared[placed.name] for placed in spec.priors if self.mode in placed.modes]
+        design = spec.designs.get(self.mode)
+        return GeneralUpdate(
+            spec,
+            problem,
+            Observer(self.mode, spec.features, self.method, shared, key),
+            self.law,
+            self.learn,
+            prior_precision=precision[:size, :size],
+            side_weights=design.weights(shared, states) if design else np.empty(0),
+            base_energy=noise * zeros.squares + sum(state["mean_energy"] for state in states),
+        )
 
     def conclude(self, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
         spec, batch = self.spec, self.batch
@@ -57,7 +83,8 @@ class ModeUpdate:
         shared = self.move_intercept(self.absorb(shared, sums), rng)
         if self.learn:
             modes = tuple(spec.modes) if batch.count > 1 else (self.mode,)
-            shared = move_priors(spec, self.move_noise(shared, rng), modes, self.method, rng)
+            shared = self.move_noise(shared, rng)
+            shared = shared if spec.flat else move_priors(spec, shared, modes, self.method, rng)
         return shared
 
     def absorb(self, shared: Shared, sums: Sums) -> Shared:
@@ -66,37 +93,50 @@ class ModeUpdate:
         Only this pass's sums give the residuals, so no global value can be drawn from stale ones.
         """
         (precision, shift), zeros = self._prior(shared), self._zero_row(shared)
-        rows, first = sums["rows"], sums["first"]
+        spec, mass, first = self.spec, sums["mass"], sums["first"]
         # The kernel's misfit includes the prior's energy, and under q lacks tr(PC) = unknowns.
         misfit = sums["misfit"] - np.vdot(precision, sums["second"]) + 2 * shift @ first
-        misfit += rows * self.spec.unknowns * (self.method == "vb")
-        squared_error = misfit / shared["noise"]["mean"] + rows * zeros.squares
+        if self.method == "vb" and self.mode not in spec.point_modes:
+            misfit += sums["rows"] * spec.unknowns(self.mode)
+        squared_error = misfit / shared["noise"]["mean"] + mass * zeros.squares
+        weight = sums["weight"] + mass * zeros.gram[-1, -1]
+        if design := spec.designs.get(self.mode):
+            sums = design.absorb(shared, sums)
+        if spec.law:
+            shared = shared | {
+                "log_weights": 2 * sums["constant"],
+                "excess": sums["excess"] / shared["noise"]["mean"],
+                "gross": sums["gross"] / spec.cells,
+            }
         return shared | {
             f"mode {self.mode}": sums,
-            "squared_error": squared_error - sums["weighted_bias_variance"],
-            "residual": sums["residual"] + rows * zeros.linear[-1] - zeros.gram[-1] @ first,
+            "total_weight": weight,
+            "squared_error": squared_error + weight * shared["intercept_variance"],
+            "residual": sums["residual"] + mass * zeros.linear[-1] - zeros.gram[-1] @ first,
         }
 
     def move_intercept(self, shared: Shared, rng: np.random.Generator) -> Shared:
-        if self.spec.nonnegative:
+        if not self.spec.moves_intercept:
             return shared
-        cells, noise, residual = self.spec.total_weight, shared["noise"]["mean"], shared["residual"]
+        cells, noise, residual = shared["total_weight"], shared["noise"]["mean"], shared["residual"]
         variance = 1 / (1 + noise * cells)
         step = variance * (self.spec.intercept_prior_mean - shared["intercept"] + noise * residual)
         if self.method == "gibbs":
             step += math.sqrt(variance) * rng.standard_normal()
+        variance *= self.method == "vb"
+        change = cells * (variance - shared["intercept_variance"] + step**2) - 2 * step * residual
         return shared | {
             "intercept": shared["intercept"] + step,
-            "intercept_variance": variance if self.method == "vb" else 0.0,
-            "squared_error": shared["squared_error"] - step * (2 * residual - cells * step),
+            "intercept_variance": variance,
+            "squared_error": shared["squared_error"] + change,
             "residual": residual - cells * step,
         }
 
     def move_noise(self, shared: Shared, rng: np.random.Generator) -> Shared:
         spec = self.spec
-        if spec.fixed_noise_precision is not None:
+        if spec.fixed_noise_precision is not None or (self.law and not self.law.scale_mixture):
             return shared
-        squares = spec.squared_error(shared)
+        squares = max(spec.squared_error(shared) - shared.get("excess", 0.0), 0.0)
         noise = gamma.infer(*spec.noise_prior, spec.cells, squares, self.method, rng)
         return shared | {"noise": noise}
 
@@ -135,7 +175,9 @@ def move_priors(
 ) -> Shared:
     """Update the priors that cover any of `modes`."""
     return shared | {
-        placed.name: placed.prior.update(placed.moments(shared, spec.rank), method, rng)
+        placed.name: placed.prior.update(
+            shared[placed.name], placed.moments(shared, spec.rank), method, rng
+        )
         for placed in spec.priors
         if set(modes) & set(placed.modes)
     }

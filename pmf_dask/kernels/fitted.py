@@ -1,0 +1,122 @@
+"""The mean and variance of the model value at a block's entries, less the intercept.
+
+With the row's moments (u, C) and those of the product of the other rows (g, D), the factors add
+uᵀg to the mean and tr((C + uuᵀ)D) + gᵀCg to the variance, in which nothing cancels.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pmf_dask.kernels.gaussian_sums import AHEAD, Table, multiply_rows, prefetch_row
+from pmf_dask.kernels.jit import inlined, kernel
+from pmf_dask.kernels.layout import Array, Entries
+from pmf_dask.kernels.vectors import (
+    FLUSH_DENORMALS,
+    LANES,
+    like,
+    load,
+    peek,
+    poke,
+    prefetch,
+    repeat,
+    store,
+    swap_float_mode,
+    total,
+)
+
+
+def fitted_moments(entries: Entries, first: int, table: Table) -> tuple[Array, Array]:
+    """For a block that starts at `first` in the table. Points and draws have no variances."""
+    dtype, count, size = table.mean.dtype, len(entries.value), table.spread.shape[1]
+    mean, variance = np.empty(count, dtype), np.empty(count if size else 0, dtype)
+    own, product = np.empty(2 * size, dtype), np.empty(table.mean.shape[1] + size, dtype)
+    _moments(entries.indptr, entries.others, first, table, own, product, mean, variance)
+    return mean, variance
+
+
+@inlined
+def _prepare_row(table: Table, row: int, own: Array) -> None:
+    """C and then C + uuᵀ. A square below the diagonal also stands for its mirror image."""
+    width, size = table.mean.shape[1], table.spread.shape[1]
+    at = 0
+    for p in range(0, width if size else 0, LANES):
+        for q in range(p if size == width else 0, p + LANES, LANES):
+            u, copies = load(table.mean, row * width + q), like(own, 1.0 if p == q else 2.0)
+            for line in range(1 if size == width else LANES):
+                uu = u * (u if size == width else repeat(table.mean, row * width + p + line))
+                c = load(table.spread, row * size + at)
+                store(own, at, copies * c), store(own, size + at, copies * (c + uu))
+                at += LANES
+
+
+@inlined
+def _variance(own: Array, means: Array, g: int, spreads: Array, d: int, width: int) -> float:
+    """The other rows' mean is at offset `g` of `means`, and their spread at `d` of `spreads`."""
+    size, at = len(own) // 2, 0
+    sums = like(own, 0.0)
+    if size == width:
+        for q in range(0, width, LANES):
+            h = load(means, g + q)
+            sums += load(own, q) * h * h + load(own, size + q) * load(spreads, d + q)
+        return total(sums)
+    for p in range(0, width, LANES):
+        for q in range(0, p + LANES, LANES):
+            pulled = traced = like(own, 0.0)
+            for line in range(LANES):
+                pulled += load(own, at) * repeat(means, g + p + line)
+                traced += load(own, size + at) * load(spreads, d + at)
+                at += LANES
+            sums += pulled * load(means, g + q) + traced
+    return total(sums)
+
+
+@inlined
+def _dot(left: Array, at: int, right: Array, other: int, width: int) -> float:
+    sums = like(left, 0.0)
+    for q in range(0, width, LANES):
+        sums += load(left, at + q) * load(right, other + q)
+    return total(sums)
+
+
+@kernel
+def _moments(
+    indptr: Array,
+    index: Array,
+    first: int,
+    table: Table,
+    own: Array,
+    product: Array,
+    mean: Array,
+    variance: Array,
+) -> None:
+    float_mode = swap_float_mode(FLUSH_DENORMALS)
+    means, spread, bias, bias_variance = table.mean, table.spread, table.bias, table.bias_variance
+    width, size, others, last = means.shape[1], spread.shape[1], index.shape[1], len(index) - 1
+    for row in range(first, first + len(indptr) - 1):
+        _prepare_row(table, row, own)
+        start, stop = peek(indptr, row - first), peek(indptr, row - first + 1)
+        for entry in range(start, stop if others == 1 else start):
+            other = peek(index, entry)
+            prefetch_row(table, peek(index, min(entry + AHEAD, last)))
+            offset = peek(bias, row) + peek(bias, other)
+            poke(mean, entry, offset + _dot(means, row * width, means, other * width, width))
+            if size:
+                for q in range(0, size if size > width else 0, 2 * LANES):
+                    prefetch(spread, peek(index, min(entry + 2, last)) * size + q)
+                unsure = _variance(own, means, other * width, spread, other * size, width)
+                poke(
+                    variance, entry, unsure + peek(bias_variance, row) + peek(bias_variance, other)
+                )
+        for entry in range(start, stop if others > 1 else start):
+            multiply_rows(table, index, entry, product)
+            mean[entry] = bias[row] + _dot(means, row * width, product, 0, width)
+            if size:
+                variance[entry] = bias_variance[row] + _variance(
+                    own, product, 0, product, width, width
+                )
+            for mode in range(others):
+                mean[entry] += bias[index[entry, mode]]
+                if size:
+                    variance[entry] += bias_variance[index[entry, mode]]
+    swap_float_mode(float_mode)

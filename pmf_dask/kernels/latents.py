@@ -1,0 +1,168 @@
+"""A random number for each entry of a block, keyed by its cell and so by no block or worker."""
+
+from __future__ import annotations
+
+import math
+from enum import IntEnum
+
+import numpy as np
+
+from pmf_dask.kernels.jit import inlined, kernel, part
+from pmf_dask.kernels.layout import Array
+from pmf_dask.kernels.random import Stream, normal, normal_above, row_stream, uniform
+from pmf_dask.kernels.vectors import peek, poke
+
+GIG_RATE = 1e-4  # a in η ~ GIG(-½, a, 1)
+_SERIES_SWITCH = 0.64  # where Devroye's two series for the Jacobi density meet
+
+
+class Law(IntEnum):
+    """What is drawn, given one number g for each entry."""
+
+    UNIFORM = 0
+    NORMAL = 1
+    GAMMA = 2  # Gam(g, 1), for g ≥ 1
+    LAPLACE_WEIGHT = 3  # 1/T given |r| = g, where r ~ N(0, T) and T ~ Exp(½)
+    LAPLACE_GIG_WEIGHT = 4  # the same where T ~ Exp(η/2) and η ~ GIG
+    POLYA_GAMMA = 5  # PG(1, g)
+    POSITIVE_NORMAL = 6  # N(g, 1), known to be above zero
+
+
+def draw_latents(
+    law: Law, given: Array, key: np.uint64, position: int, indptr: Array, cell: Array
+) -> Array:
+    """The block's rows start at `position` in their mode. `cell` tells a row's entries apart."""
+    out = np.empty_like(given)
+    _draw(int(law), given, key, position, indptr, cell, out)
+    return out
+
+
+@inlined
+def _gamma(shape: float, stream: Stream) -> tuple[float, Stream]:
+    """By Marsaglia and Tsang, with a squeeze that tightens as the shape grows."""
+    d = shape - 1 / 3
+    c = 1 / math.sqrt(9 * d)
+    while True:
+        z, stream = normal(stream)
+        u, stream = uniform(stream)
+        t = c * z
+        v = (1 + t) * (1 + t) * (1 + t)
+        if (1 - u) * min(1 + t, 1.0) > 0.75 * d * (t * t) * (t * t):
+            return d * v, stream
+        if v <= 0:
+            continue
+        if not math.log(u) >= z * z / 2 + d * (1 - v + math.log(v)):  # NaN leaves by this way
+            return d * v, stream
+
+
+@inlined
+def _inverse_gaussian(inverse_mean: float, stream: Stream) -> tuple[float, Stream]:
+    """Of shape 1, by Michael, Schucany and Haas, in a form that allows an infinite mean."""
+    z, stream = normal(stream)
+    u, stream = uniform(stream)
+    half = z * z / 2
+    inverse = inverse_mean + half + math.sqrt(half * (half + 2 * inverse_mean))
+    smaller = u * (inverse + inverse_mean) <= inverse
+    above, below = (1.0, inverse) if smaller else (inverse, inverse_mean * inverse_mean)
+    return above / below, stream
+
+
+@inlined
+def _gig_log_density(s: float, size: float) -> float:
+    """Of ln s, where s = √η, given |r| = size. It is concave."""
+    return -GIG_RATE * s * s / 2 - 0.5 / (s * s) - size * s
+
+
+@part
+def _gig_root(size: float, stream: Stream) -> tuple[float, Stream]:
+    """√η, by rejection under a flat top between two tangents."""
+    pull = np.cbrt(size) ** 2  # 1/s² at the mode, were a zero
+    top = -1.5 * pull
+    slope = max(pull, math.sqrt(GIG_RATE)) + 1.2 * math.sqrt(pull) + 1
+    left = 1 / math.sqrt(slope)
+    right = 2 * slope / (size + math.sqrt(size * size + 4 * GIG_RATE * slope))
+    rise = slope - left * (GIG_RATE * left + size)
+    fall = slope - 1 / (right * right)
+    start = math.log(left) + (top - _gig_log_density(left, size)) / rise
+    stop = math.log(right) - (top - _gig_log_density(right, size)) / fall
+    flat = max(stop - start, 0.0)  # moving a tangent outward keeps it above the density
+    while True:
+        u, stream = uniform(stream)
+        v, stream = uniform(stream)
+        place, drop = u * (1 / rise + flat + 1 / fall) - 1 / rise, 0.0
+        if place < 0:
+            drop = math.log1p(place * rise)
+            place = drop / rise
+        elif place > flat:
+            drop = math.log1p((flat - place) * fall)
+            place = flat - drop / fall
+        s = math.exp(start + place)
+        if not v > math.exp(_gig_log_density(s, size) - top - drop):
+            return s, stream
+
+
+@part
+def _short_inverse_gaussian(z: float, stream: Stream) -> tuple[float, Stream]:
+    """Of mean 1/z and shape 1, known to be under the series' switch."""
+    while z * _SERIES_SWITCH < 1:
+        excess, stream = normal_above(_SERIES_SWITCH**-0.5, stream)
+        u, stream = uniform(stream)
+        x = 1 / (_SERIES_SWITCH**-0.5 + excess) ** 2
+        if u < math.exp(-z * z * x / 2):
+            return x, stream
+    while True:
+        x, stream = _inverse_gaussian(z, stream)
+        if not x >= _SERIES_SWITCH:
+            return x, stream
+
+
+@part
+def _polya_gamma(tilt: float, stream: Stream) -> tuple[float, Stream]:
+    """By Devroye's alternating series, as Polson, Scott and Windle use it."""
+    z, t = abs(tilt) / 2, _SERIES_SWITCH
+    rate, root, near = math.pi**2 / 8 + z * z / 2, math.sqrt(2 * t), min(z, 30.0)
+    long = math.pi / (2 * rate) * math.exp(near - rate * t)
+    short = math.erfc((1 - t * near) / root) + math.exp(2 * near) * math.erfc((1 + t * near) / root)
+    while True:
+        u, stream = uniform(stream)
+        if u * (long + short) < long:
+            u, stream = uniform(stream)
+            x = t - math.log(u) / rate
+        else:
+            x, stream = _short_inverse_gaussian(z, stream)
+        u, stream = uniform(stream)
+        decay, partial, n = math.pi**2 * x / 2 if x > t else 2 / x, 1.0, 0
+        while True:
+            n += 1
+            term = (2 * n + 1) * math.exp(-n * (n + 1) * decay)
+            partial += -term if n % 2 else term
+            if n % 2 and not u > partial:
+                return x / 4, stream
+            if n % 2 == 0 and u > partial:
+                break
+
+
+@kernel
+def _draw(
+    law: int, given: Array, key: np.uint64, position: int, indptr: Array, cell: Array, out: Array
+) -> None:
+    for row in range(len(indptr) - 1):
+        row_key = row_stream(key, position + row)
+        for entry in range(peek(indptr, row), peek(indptr, row + 1)):
+            g, stream = np.float64(peek(given, entry)), row_stream(row_key, peek(cell, entry))
+            if law == Law.GAMMA:
+                value, _ = _gamma(g, stream)
+            elif law == Law.LAPLACE_WEIGHT:
+                value, _ = _inverse_gaussian(g, stream)
+            elif law == Law.LAPLACE_GIG_WEIGHT:
+                root, stream = _gig_root(g, stream)
+                value = root * root * _inverse_gaussian(g * root, stream)[0]
+            elif law == Law.POLYA_GAMMA:
+                value, _ = _polya_gamma(g, stream)
+            elif law == Law.POSITIVE_NORMAL:
+                value, _ = normal_above(-g, stream)
+            elif law == Law.NORMAL:
+                value, _ = normal(stream)
+            else:
+                value, _ = uniform(stream)
+            poke(out, entry, value)

@@ -1,0 +1,212 @@
+"""A side prior whose features are the data's own pattern: which cells of a row have entries.
+
+Row i of the first mode has the prior mean μ + the mean of w_j over its entries j. There are as many
+features as columns, so W is solved by conjugate gradients, each a pass over the entries.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from pmf_dask.kernels.layout import Array, padded
+from pmf_dask.kernels.products import pattern_transposed_times, times_dense
+from pmf_dask.kernels.random import fill_normal
+from pmf_dask.models import gamma
+from pmf_dask.models.gaussian.entries import NamedEntries
+from pmf_dask.models.gaussian.priors import Moments, NormalWishart, PlacedPrior, Prior
+from pmf_dask.models.gaussian.side import RIDGE_PRIOR, Design
+from pmf_dask.models.protocol import EntryStep, Rows, Shared, Span, Step, Sums
+
+WEIGHTS, _SOLVE = "pattern weights", "pattern solve"
+
+
+@dataclass(frozen=True)
+class PatternPrior(Prior):
+    """μ, Λ and λ given W. They are only drawn: a point estimate of W says nothing of λ."""
+
+    columns: int
+    base: NormalWishart
+    first_ridge: float
+    ridge_prior: tuple[float, float] = RIDGE_PRIOR
+
+    def first_state(self, size: int, variance: float) -> Shared:
+        return super().first_state(size, variance) | {"ridge": self.first_ridge}
+
+    def update(
+        self, state: Shared, moments: Moments, method: str, rng: np.random.Generator
+    ) -> Shared:
+        squares, own = moments.side.get("weight_second"), self._own(moments)
+        if squares is None:  # W has not been drawn yet
+            return self.base.update(state, own, "gibbs", rng) | {"ridge": state["ridge"]}
+        base = replace(self.base, extra_degrees=self.base.extra_degrees + self.columns)
+        own = own._replace(second=own.second + state["ridge"] * squares)
+        new = base.update(state, own, "gibbs", rng)
+        count, energy = self.columns * len(squares), np.vdot(new["precision"], squares)
+        return new | {"ridge": gamma.infer(*self.ridge_prior, count, energy, "gibbs", rng)["mean"]}
+
+    def log_density(self, state: Shared, moments: Moments) -> float:
+        """Less the constant of W's density."""
+        energy = np.sum(state["precision"] * moments.side.get("weight_second", 0.0))
+        return super().log_density(state, self._own(moments)) - float(state["ridge"] * energy) / 2
+
+    def _own(self, moments: Moments) -> Moments:
+        return moments._replace(first=moments.side["own_first"], second=moments.side["own_second"])
+
+
+@dataclass(frozen=True)
+class Pattern(Design):
+    columns: int
+    rank: int
+    priors: tuple[PlacedPrior, ...]  # of the first mode: on its factors, then on its bias
+    dtype: str
+    tolerance: float = 1e-2  # of the residual, against that of the W of the sweep before
+    most_passes: int = 40
+
+    @property
+    def _size(self) -> int:
+        return self.rank + len(self.priors) - 1
+
+    def weights(self, shared: Shared, of_priors: list[Shared]) -> Array:
+        return shared.get(WEIGHTS, np.zeros((self.columns, padded(self._size)), self.dtype))
+
+    def gather(self, weights: Array, entries: NamedEntries) -> Array:
+        return times_dense(entries.indptr, entries.cell, None, weights)
+
+    def offsets(self, weights: Array, span: Span, gathered: Array, counts: Array) -> Array:
+        return gathered[:, : self._size] / np.maximum(counts, 1)[:, None]
+
+    def sums(self, span: Span, rows: Array, offsets: Array | float) -> Sums:
+        own = rows - offsets
+        return {"own_first": own.sum(axis=0), "own_second": own.T @ own}
+
+    def absorb(self, shared: Shared, sums: Sums) -> Sums:
+        weights = self.weights(shared, [])[:, : self._size].astype(np.float64)
+        return sums | {"weight_second": weights.T @ weights}
+
+    def steps(self, method: str) -> list[Step]:
+        """A draw solves for a right-hand side with noise in both of its terms."""
+        drawn = method == "gibbs"
+        begin = EntryStep(0, partial(self._misfit, drawn), partial(self._begin, drawn), False)
+        passes = min(self.most_passes, self.columns + 1)
+        return [
+            begin,
+            *(
+                EntryStep(
+                    0, self._product, partial(self._advance, n == passes - 1), False, _is_solved
+                )
+                for n in range(passes)
+            ),
+        ]
+
+    def _stacked(self, shared: Shared) -> tuple[Array, Array, Array]:
+        """μ, a root of Λ⁻¹ and λ, over the padded columns."""
+        width = padded(self._size)
+        mean, root, ridge = np.zeros(width), np.zeros((self._size, width)), np.ones(width)
+        for placed in self.priors:
+            at, state = placed.coordinates(self.rank), shared[placed.name]
+            mean[at], ridge[at] = state["mean"], state["ridge"]
+            root[at, at] = np.linalg.cholesky(np.linalg.inv(state["precision"])).T
+        return mean, root, ridge
+
+    def _misfit(self, drawn: bool, shared: Shared, key: np.uint64) -> _Misfit:
+        mean, root, _ = self._stacked(shared)
+        return _Misfit(self.weights(shared, []), self.rank, mean, root, key if drawn else None)
+
+    def _begin(self, drawn: bool, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        (_, root, ridge), weights = self._stacked(shared), self.weights(shared, [])
+        residual = sums["product"] - ridge * weights
+        if drawn:
+            residual += np.sqrt(ridge) * (rng.standard_normal((self.columns, self._size)) @ root)
+        inverse = (1 / (sums["diagonal"][:, None] + ridge)).astype(self.dtype)
+        residual = residual.astype(self.dtype)
+        size = _column_products(residual, inverse * residual)
+        solve = {"inverse": inverse, "residual": residual, "direction": inverse * residual}
+        solve |= {"ridge": ridge, "size": size, "goal": self.tolerance**2 * size}
+        return shared | {WEIGHTS: weights, _SOLVE: solve}
+
+    def _product(self, shared: Shared, key: np.uint64) -> _Product:
+        return _Product(shared[_SOLVE]["direction"])
+
+    def _advance(self, last: bool, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        solve = shared[_SOLVE]
+        direction = solve["direction"]
+        image = sums["product"] + solve["ridge"].astype(self.dtype) * direction
+        step = _ratio(solve["size"], _column_products(direction, image)).astype(self.dtype)
+        residual = solve["residual"] - step * image
+        scaled = solve["inverse"] * residual
+        size = _column_products(residual, scaled)
+        moved = {name: value for name, value in shared.items() if name != _SOLVE}
+        moved[WEIGHTS] = shared[WEIGHTS] + step * direction
+        if last or (size <= solve["goal"]).all():
+            return moved
+        direction = scaled + _ratio(size, solve["size"]).astype(self.dtype) * direction
+        return moved | {
+            _SOLVE: solve | {"residual": residual, "direction": direction, "size": size}
+        }
+
+
+@dataclass(frozen=True)
+class _Product:
+    """ZᵀZ times a dense matrix."""
+
+    dense: Array
+
+    def block(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
+        return self._sums(rows, span, entries.indptr, entries.cell)
+
+    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
+        return np.bincount(entries.cell, minlength=len(self.dense))
+
+    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        cell = np.flatnonzero(statistics).astype(np.int32)
+        return self._sums(rows, span, np.array([0, len(cell)]), cell)
+
+    def _sums(self, rows: Rows, span: Span, indptr: Array, cell: Array) -> Sums:
+        shares = (1 / np.maximum(np.diff(indptr), 1)[:, None]).astype(self.dense.dtype)
+        lines = self._lines(rows, span, shares * times_dense(indptr, cell, None, self.dense))
+        return {"product": pattern_transposed_times(indptr, cell, shares * lines, len(self.dense))}
+
+    def _lines(self, rows: Rows, span: Span, offsets: Array) -> Array:
+        return offsets
+
+
+@dataclass(frozen=True)
+class _Misfit(_Product):
+    """Zᵀ(U - μ - ZW + noise), and the diagonal of ZᵀZ."""
+
+    rank: int
+    mean: Array
+    root: Array
+    key: np.uint64 | None
+
+    def _sums(self, rows: Rows, span: Span, indptr: Array, cell: Array) -> Sums:
+        counts = np.diff(indptr)
+        squares = np.repeat(np.maximum(counts, 1) ** -2.0, counts)
+        diagonal = np.bincount(cell, squares, len(self.dense))
+        return super()._sums(rows, span, indptr, cell) | {"diagonal": diagonal}
+
+    def _lines(self, rows: Rows, span: Span, offsets: Array) -> Array:
+        lines = -self.mean - offsets
+        lines[:, : self.rank] += rows["mean"][span.in_table, : self.rank]
+        if len(self.root) > self.rank:
+            lines[:, self.rank] += rows["bias"][span.in_table]
+        if self.key is not None:
+            normals = np.empty((span.count, len(self.root)))
+            fill_normal(self.key, span.position, normals)
+            lines += normals @ self.root
+        return lines.astype(offsets.dtype)
+
+
+def _is_solved(shared: Shared) -> bool:
+    return _SOLVE not in shared
+
+
+def _column_products(left: Array, right: Array) -> Array:
+    return np.einsum("ij,ij->j", left, right).astype(np.float64)
+
+
+def _ratio(above: Array, below: Array) -> Array:
+    return np.divide(above, below, np.zeros_like(above), where=below > 0)

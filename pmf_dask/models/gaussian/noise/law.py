@@ -1,0 +1,125 @@
+"""What such a likelihood is given of a block's entries, and what it makes of them.
+
+Latents are never stored. Before each mode's update they are drawn afresh, or under q set to their
+optimum, from the rows as they are. So the modes' copies of an entry need agree on nothing.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from pmf_dask.kernels.latents import Law
+from pmf_dask.kernels.layout import Array
+from pmf_dask.models import domains
+from pmf_dask.models.gaussian.entries import NamedEntries
+from pmf_dask.models.protocol import Rows, Shared, Span, Sums
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Entries, as the present rows explain them. An array has one element for each."""
+
+    value: Array
+    signal: Array
+    variance: Any  # of the signal: an array under q, else 0
+    precision: Any  # τ, times the scales of the entry's rows
+    tail: Array  # the two numbers of the entry's feature, or what else the law keeps for it
+    draw: Callable[[Law, Array], Array] | None  # None unless sampling
+
+    @cached_property
+    def residual(self) -> Array:
+        return self.value - self.signal
+
+    @cached_property
+    def squares(self) -> Array:
+        """⟨r²⟩ in units of the noise."""
+        squares = self.residual * self.residual
+        squares += self.variance
+        squares *= self.precision
+        return squares
+
+
+class Weighed(NamedTuple):
+    """Each entry as a Gaussian observation of the signal."""
+
+    weight: Array | None  # multiplies its precision
+    bound: float  # Σ of the ELBO's terms with the latents optimized out, less ½(ln τ - ln 2π) each
+    pull: Array | None = None  # the observation less the signal, unless that is the residual
+    gross: Array | None = None  # the places of entries that must not sway the noise's scale
+
+
+class NoiseLaw(ABC):
+    """Parameters other than τ are learned in a pass of their own, from fresh latents."""
+
+    likelihood: ClassVar[str]  # its name among the predictives
+    domain: ClassVar[domains.Domain] = domains.REAL
+    scale_mixture: ClassVar[bool] = False  # then τ follows from the weighted squares of any pass
+    period: ClassVar[int] = 0  # sweeps from one pass of its own to the next; 0 for none
+    tail_name: ClassVar[str | None] = None  # of the parameter that each feature has
+
+    @property
+    def while_held(self) -> NoiseLaw:
+        """The law of the first sweeps, when the rows are still far from the data."""
+        return self
+
+    @abstractmethod
+    def weigh(self, seen: Seen, shared: Shared) -> Weighed: ...
+
+    def kept(self, rows: Rows, mode: int, span: Span, entries: NamedEntries) -> Array:
+        """The entries' own state. Only a law whose latents depend on each other needs any."""
+        return np.empty(0)
+
+    def first_state(self, precision: float) -> Shared:
+        """Of the global value "law". Its `penalty` is what the objective loses."""
+        return {"penalty": 0.0}
+
+    def report(self, shared: Shared, scale: float) -> dict[str, float]:
+        """Scalars that its predictive needs, for data of this scale."""
+        return {}
+
+
+class LearnedLaw(NoiseLaw):
+    period = 1
+
+    @abstractmethod
+    def tally(self, seen: Seen, shared: Shared) -> tuple[Array, Array | None]:
+        """Sums that start with the bound, and what each entry adds to its feature's statistic."""
+
+    @abstractmethod
+    def learn(self, shared: Shared, sums: Sums, learner: Learner) -> tuple[Shared, float]:
+        """New global values, and what they add to the bound while the latents stay as they are."""
+
+
+class FeatureLaw(LearnedLaw):
+    """Each feature has a parameter of its own, kept as two numbers in the row array "tail"."""
+
+    @abstractmethod
+    def tails(self, parameter: Array) -> Array:
+        """(features, 2), for known parameters."""
+
+    @abstractmethod
+    def parameters(self, tails: Array) -> Array: ...
+
+    @abstractmethod
+    def move_tails(
+        self, tails: Array, statistic: Array, counts: Array, key: np.uint64 | None, position: int
+    ) -> tuple[Array, float, float]:
+        """New tails, their gain and their penalty. With a key they are drawn."""
+
+
+class Learner(NamedTuple):
+    cells: float
+    noise_prior: tuple[float, float] | None  # None if the noise is known
+    method: str
+    rng: np.random.Generator
+
+
+def total(terms: Any) -> float:
+    """Pairwise in the terms' own precision, whose error grows only with the log of their count."""
+    return float(np.sum(terms))

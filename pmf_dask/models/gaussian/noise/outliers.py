@@ -1,0 +1,236 @@
+"""Gaussian noise, and in a few entries something much larger."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from pmf_dask.kernels.latents import Law
+from pmf_dask.kernels.layout import Array
+from pmf_dask.kernels.random import fill_log_gamma
+from pmf_dask.models import gamma
+from pmf_dask.models.gaussian.noise.law import FeatureLaw, LearnedLaw, Learner, Seen, Weighed, total
+from pmf_dask.models.gaussian.noise.mixtures import Robust
+from pmf_dask.models.protocol import Shared, Sums
+from pmf_dask.models.spread import SD_PER_MEDIAN
+
+FLAGGED_SDS = 3.0
+_LOG_SIZES = np.linspace(-14, 14, 1401)  # edges of the histogram that gives the median
+
+
+@dataclass(frozen=True)
+class _TwoClasses(Robust, LearnedLaw):
+    share_prior: tuple[float, float] = (1.0, 19.0)  # Beta, on the chance of being an outlier
+    outlier_prior: tuple[float, float] = (1.0, 10.0)  # Gamma, on the outliers' precision
+
+    likelihood = "contaminated"
+
+    def first_state(self, precision: float) -> Shared:
+        share = self.share_prior[0] / sum(self.share_prior)
+        return {"penalty": 0.0, "precision": gamma.fixed(precision / 100), "typical": share}
+
+    def _classify(self, seen: Seen, clean: Array, outlying: Array) -> tuple[Array, Array, float]:
+        """From each class's log density: the chance of each, or a draw as 0 and 1; the bound."""
+        odds = outlying - clean
+        small = np.exp(-np.minimum(np.abs(odds), 80))
+        bound = total(np.maximum(clean, outlying)) + total(np.log1p(small))
+        likelier = 1 / (1 + small)
+        small *= likelier
+        inside, outside = np.where(odds > 0, small, likelier), np.where(odds > 0, likelier, small)
+        if seen.draw:
+            outside = (seen.draw(Law.UNIFORM, outside) < outside).astype(outside.dtype)
+            inside = 1 - outside
+        return inside, outside, bound
+
+    def _precisions(
+        self, shared: Shared, learner: Learner, clean: tuple[float, float], outlying: Array
+    ) -> tuple[Shared, Shared]:
+        """Each from its count and its sum of squares."""
+        noise, how = shared["noise"], (learner.method, learner.rng)
+        if learner.noise_prior:
+            noise = gamma.infer(*learner.noise_prior, *clean, *how)
+        return noise, gamma.infer(*self.outlier_prior, outlying[0], outlying[1], *how)
+
+
+@dataclass(frozen=True)
+class TwoGaussians(_TwoClasses):
+    """An outlier's noise has another precision. All entries have one chance of being one."""
+
+    def first_state(self, precision: float) -> Shared:
+        state = super().first_state(precision)
+        return state | {"log_shares": np.log([state["typical"], 1 - state["typical"]])}
+
+    def report(self, shared: Shared, scale: float) -> dict[str, float]:
+        law = shared["law"]
+        sd = scale * math.sqrt(law["precision"]["inverse_mean"])
+        return {"outlier_share": law["typical"], "outlier_sd": sd}
+
+    def _classes(self, seen: Seen, shared: Shared) -> tuple[Array, Array, float]:
+        law, noise = shared["law"], shared["noise"]
+        level = law["log_shares"][0] + (law["precision"]["log_mean"] - noise["log_mean"]) / 2
+        ratio = float(law["precision"]["mean"] / noise["mean"])
+        clean = float(law["log_shares"][1]) - seen.squares / 2
+        return self._classify(seen, clean, float(level) - ratio / 2 * seen.squares)
+
+    def weigh(self, seen: Seen, shared: Shared) -> Weighed:
+        inside, outside, bound = self._classes(seen, shared)
+        ratio = float(shared["law"]["precision"]["mean"] / shared["noise"]["mean"])
+        return Weighed(inside + ratio * outside, bound)
+
+    def tally(self, seen: Seen, shared: Shared) -> tuple[Array, Array | None]:
+        inside, outside, bound = self._classes(seen, shared)
+        squares = [total(own * seen.squares) / seen.precision for own in (outside, inside)]
+        return np.array([bound, total(outside), *squares]), None
+
+    def learn(self, shared: Shared, sums: Sums, learner: Learner) -> tuple[Shared, float]:
+        _, outliers, outlying_squares, clean_squares = sums["tally"]
+        counts = np.array([outliers, max(learner.cells - outliers, 0.0)])
+
+        def fit(shared: Shared) -> float:
+            law, noise = shared["law"], shared["noise"]
+            level = outliers * (law["precision"]["log_mean"] - noise["log_mean"])
+            energy = noise["mean"] * clean_squares + law["precision"]["mean"] * outlying_squares
+            return float(counts @ law["log_shares"] + (level - energy) / 2)
+
+        noise, precision = self._precisions(
+            shared, learner, (counts[1], clean_squares), sums["tally"][1:3]
+        )
+        shapes = counts + self.share_prior
+        log_shares, penalty = _beta_summary(shapes, self.share_prior)
+        if learner.method == "gibbs":
+            shapes = learner.rng.standard_gamma(shapes)
+            log_shares, penalty = np.log(shapes / shapes.sum()), 0.0
+        law = {
+            "precision": precision,
+            "log_shares": log_shares,
+            "typical": shapes[0] / shapes.sum(),
+        }
+        moved = shared | {"noise": noise, "law": law | {"penalty": penalty + precision["penalty"]}}
+        return moved, fit(moved) - fit(shared)
+
+
+@dataclass(frozen=True)
+class SpikeOutliers(_TwoClasses, FeatureLaw):
+    """An outlier has S ~ N(0, 1/κ) added to its noise. Each feature has its chance π of them.
+
+    A tail is ⟨ln π⟩ and ⟨ln(1 - π)⟩.
+    """
+
+    tail_name = "outlier_share"
+
+    def report(self, shared: Shared, scale: float) -> dict[str, float]:
+        variance = shared["law"]["precision"]["inverse_mean"] + shared["noise"]["inverse_mean"]
+        return {
+            "outlier_share": shared["law"]["typical"],
+            "outlier_sd": scale * math.sqrt(variance),
+        }
+
+    def tails(self, parameter: Array) -> Array:
+        return np.column_stack([np.log(parameter), np.log1p(-np.minimum(parameter, 1 - 1e-7))])
+
+    def parameters(self, tails: Array) -> Array:
+        return special.expit(tails[:, 0] - tails[:, 1])
+
+    def _classes(self, seen: Seen, shared: Shared) -> tuple[Array, Array, float, float]:
+        """Also the part of an outlier's residual that is left to the noise."""
+        own = shared["law"]["precision"]
+        joint = seen.precision + float(own["mean"])
+        left, energy = float(own["mean"]) / joint, seen.precision / 2 * seen.residual**2
+        outlying = seen.tail[:, 0] + float(own["log_mean"] - math.log(joint)) / 2 - left * energy
+        inside, outside, bound = self._classify(seen, seen.tail[:, 1] - energy, outlying)
+        return inside, outside, bound - seen.precision * total(seen.variance) / 2, left
+
+    def weigh(self, seen: Seen, shared: Shared) -> Weighed:
+        inside, outside, bound, left = self._classes(seen, shared)
+        kept = inside + left * outside
+        return Weighed(kept, bound) if seen.draw else Weighed(None, bound, kept * seen.residual)
+
+    def tally(self, seen: Seen, shared: Shared) -> tuple[Array, Array | None]:
+        inside, outside, bound, left = self._classes(seen, shared)
+        rest, unsure = left * seen.residual, (1 - left) / seen.precision
+        if seen.draw:
+            rest, unsure = rest + math.sqrt(unsure) * seen.draw(Law.NORMAL, rest), 0.0
+        outlying = total(outside * ((seen.residual - rest) ** 2 + unsure))
+        clean = total(inside * seen.residual**2 + outside * (rest**2 + unsure) + seen.variance)
+        return np.array([bound, total(outside), outlying, clean]), outside
+
+    def learn(self, shared: Shared, sums: Sums, learner: Learner) -> tuple[Shared, float]:
+        _, outliers, outlying_squares, clean_squares = sums["tally"]
+
+        def fit(noise: Shared, own: Shared) -> float:
+            energy = noise["mean"] * clean_squares + own["mean"] * outlying_squares
+            return float(outliers * own["log_mean"] - energy) / 2
+
+        noise, precision = self._precisions(
+            shared, learner, (learner.cells, clean_squares), sums["tally"][1:3]
+        )
+        law = shared["law"] | {"precision": precision, "penalty": precision["penalty"]}
+        gain = fit(noise, precision) - fit(shared["noise"], shared["law"]["precision"])
+        return shared | {"noise": noise, "law": law}, gain
+
+    def move_tails(
+        self, tails: Array, statistic: Array, counts: Array, key: np.uint64 | None, position: int
+    ) -> tuple[Array, float, float]:
+        classes = np.column_stack([statistic, np.maximum(counts - statistic, 0)])
+        new, penalty = _beta_summary(classes + self.share_prior, self.share_prior)
+        if key is not None:
+            fill_log_gamma(key, position, classes + self.share_prior, new)
+            new, penalty = new - np.logaddexp(new[:, :1], new[:, 1:]), 0.0
+        return new, total(classes * (new - tails)), penalty
+
+
+@dataclass(frozen=True)
+class RelevantOutliers(Robust, LearnedLaw):
+    """Every entry has S ~ N(0, 1/α) added, with its own α at the optimum, which is mostly ∞.
+
+    The paper's update of τ runs away, so τ comes from the median residual. That is no ascent step.
+    """
+
+    likelihood = "contaminated"
+
+    def first_state(self, precision: float) -> Shared:
+        return {"penalty": 0.0, "share": 0.05, "variance": 100 / precision}
+
+    def report(self, shared: Shared, scale: float) -> dict[str, float]:
+        law = shared["law"]
+        return {"outlier_share": law["share"], "outlier_sd": scale * math.sqrt(law["variance"])}
+
+    def weigh(self, seen: Seen, shared: Shared) -> Weighed:
+        squares = seen.precision * seen.residual**2
+        widening = np.maximum(squares, 1)
+        energy = total(np.log(widening) + squares / widening)
+        bound = -(energy + seen.precision * total(seen.variance)) / 2
+        return Weighed(None, bound, seen.residual / widening)
+
+    def tally(self, seen: Seen, shared: Shared) -> tuple[Array, Array | None]:
+        flagged = seen.residual[seen.squares > FLAGGED_SDS**2]
+        log_size = np.log(np.maximum(seen.squares / seen.precision, 1e-30)) / 2
+        ends = _LOG_SIZES[0], _LOG_SIZES[-1]
+        counts, _ = np.histogram(log_size.clip(*ends), len(_LOG_SIZES) - 1, ends)
+        return np.r_[self.weigh(seen, shared).bound, len(flagged), total(flagged**2), counts], None
+
+    def learn(self, shared: Shared, sums: Sums, learner: Learner) -> tuple[Shared, float]:
+        (flagged, squares), below = sums["tally"][1:3], np.cumsum(np.r_[0, sums["tally"][3:]])
+        noise = shared["noise"]
+        if learner.noise_prior:
+            median = math.exp(np.interp(below[-1] / 2, below, _LOG_SIZES))
+            noise = gamma.fixed((SD_PER_MEDIAN * median) ** -2)
+        law = {
+            "penalty": 0.0,
+            "share": (flagged + 0.5) / (learner.cells + 1),
+            "variance": (squares + FLAGGED_SDS**2 / noise["mean"]) / (flagged + 1),
+        }
+        # The objective stays that of the old τ, whose part in it is taken back out.
+        gain = learner.cells * (shared["noise"]["log_mean"] - noise["log_mean"]) / 2
+        return shared | {"noise": noise, "law": law}, gain
+
+
+def _beta_summary(shapes: Array, prior: Any) -> tuple[Array, float]:
+    """⟨ln π⟩ and ⟨ln(1 - π)⟩ along the last axis, and the summed divergence from the prior."""
+    logs = special.digamma(shapes) - special.digamma(shapes.sum(axis=-1, keepdims=True))
+    constants = special.betaln(*prior) - special.betaln(shapes[..., 0], shapes[..., 1])
+    return logs, total(constants) + total((shapes - prior) * logs)

@@ -1,0 +1,145 @@
+"""A noise law at work on blocks: before a mode's update, and in the pass that it learns from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pmf_dask.kernels.fitted import fitted_moments
+from pmf_dask.kernels.latents import Law, draw_latents
+from pmf_dask.kernels.layout import Array, Entries
+from pmf_dask.kernels.random import subkey
+from pmf_dask.models.gaussian.entries import NamedEntries, row_totals
+from pmf_dask.models.gaussian.noise.law import (
+    FeatureLaw,
+    LearnedLaw,
+    Learner,
+    NoiseLaw,
+    Seen,
+    total,
+)
+from pmf_dask.models.gaussian.rows import as_table
+from pmf_dask.models.gaussian.spec import GaussianSpec
+from pmf_dask.models.protocol import EntryStep, Rows, Shared, Span, Sums
+
+
+class Latents(NamedTuple):
+    """What a block's latents mean beyond the entries' weights and values."""
+
+    constant: float  # what they add to the log likelihood, whatever the rows
+    excess: Array  # for each row: how much of its weighted squares the noise's scale must not see
+    gross: Array  # the count of the entries behind that, and their squares in units of the noise
+
+
+@dataclass(frozen=True)
+class Observer:
+    """Looks at the blocks of one mode, under fixed global values."""
+
+    mode: int
+    features: int  # the mode whose rows have tails
+    method: str
+    shared: Shared
+    key: np.uint64
+
+    def see(self, law: NoiseLaw, rows: Rows, span: Span, entries: NamedEntries) -> Seen:
+        shared, counts = self.shared, np.diff(entries.indptr)
+        table = as_table(rows, self.method == "vb")
+        signal, variance = fitted_moments(Entries(*entries[:4]), span.first, table)
+        signal += float(shared["intercept"])
+        variance += float(shared["intercept_variance"])
+
+        def of_entries(array: Array, mode: int) -> Array:
+            if mode == self.mode:
+                return np.repeat(array[span.in_table], counts, axis=0)
+            return array.take(entries.others[:, mode - (mode > self.mode)], axis=0)
+
+        precision: Any = float(shared["noise"]["mean"])
+        if "scale" in rows:  # beside a law, only features have scales
+            precision = precision * of_entries(table.scale, self.features)
+
+        def draw(kind: Law, given: Array) -> Array:
+            key = subkey(self.key, kind.name)
+            return draw_latents(kind, given, key, span.position, entries.indptr, entries.cell)
+
+        return Seen(
+            entries.value,
+            signal,
+            variance if self.method == "vb" else 0.0,
+            precision,
+            of_entries(rows["tail"], self.features)
+            if law.tail_name
+            else law.kept(rows, self.mode, span, entries),
+            draw if self.method == "gibbs" else None,
+        )
+
+    def weigh(
+        self, law: NoiseLaw, rows: Rows, span: Span, entries: NamedEntries
+    ) -> tuple[Entries, Latents]:
+        """The entries as Gaussian observations."""
+        seen = self.see(law, rows, span, entries)
+        weight, bound, pull, gross = law.weigh(seen, self.shared)
+        value = entries.value if pull is None else seen.signal + pull
+        energy = seen.squares if pull is None else seen.precision * (pull**2 + seen.variance)
+        energy = energy if weight is None else weight * energy
+        latents = Latents(bound + total(energy) / 2, np.zeros(span.count), np.zeros(2))
+        if gross is not None and len(gross):
+            row = np.searchsorted(entries.indptr, gross, side="right") - 1
+            excess = np.bincount(row, energy[gross] - 1, span.count)
+            sums = np.array([len(gross), seen.squares[gross].sum(dtype=np.float64)])
+            latents = Latents(latents.constant, excess, sums)
+        weight = entries.weight if weight is None else weight
+        return Entries(entries.indptr, entries.others, value, weight), latents
+
+
+def learning_step(spec: GaussianSpec, law: LearnedLaw, method: str) -> EntryStep:
+    """Fresh latents, and then the law's parameters given those."""
+
+    def prepare(shared: Shared, key: np.uint64) -> _Tally:
+        return _Tally(law, Observer(spec.features, spec.features, method, shared, key))
+
+    def conclude(shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        prior = spec.noise_prior if spec.fixed_noise_precision is None else None
+        shared = shared | {"law": shared["law"] | {"penalty": 0.0}}
+        shared, gain = law.learn(shared, sums, Learner(spec.cells, prior, method, rng))
+        state = shared["law"]
+        if isinstance(law, FeatureLaw):
+            gain += sums["gain"]
+            typical = sums["parameters"] / spec.shape[spec.features]
+            state = state | {"penalty": state["penalty"] + sums["penalty"], "typical": typical}
+        bound = float(sums["tally"][0] + gain)
+        return shared | {"law": state, "squared_error": 0.0, "log_weights": 2 * bound}
+
+    return EntryStep(spec.features, prepare, conclude)
+
+
+@dataclass(frozen=True)
+class _Tally:
+    law: LearnedLaw
+    observer: Observer
+
+    def block(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
+        return self._finish(rows, span, *self._tally(rows, span, entries), np.diff(entries.indptr))
+
+    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
+        return np.concatenate([*self._tally(rows, span, entries), [len(entries.value)]])
+
+    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        return self._finish(rows, span, statistics[:-2], statistics[-2:-1], statistics[-1:])
+
+    def _tally(self, rows: Rows, span: Span, entries: NamedEntries) -> tuple[Array, Array]:
+        sums, each = self.law.tally(
+            self.observer.see(self.law, rows, span, entries), self.observer.shared
+        )
+        return sums, np.zeros(span.count) if each is None else row_totals(entries.indptr, each)
+
+    def _finish(self, rows: Rows, span: Span, sums: Array, by_row: Array, counts: Array) -> Sums:
+        if not isinstance(self.law, FeatureLaw):
+            return {"tally": sums}
+        key = subkey(self.observer.key, "tails") if self.observer.method == "gibbs" else None
+        old = rows["tail"][span.in_table].astype(np.float64)
+        new, gain, penalty = self.law.move_tails(old, by_row, counts, key, span.position)
+        rows["tail"][span.in_table] = new
+        parameters = total(self.law.parameters(new))
+        return {"tally": sums, "gain": gain, "penalty": penalty, "parameters": parameters}

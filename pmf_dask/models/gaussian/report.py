@@ -1,0 +1,167 @@
+"""A Gaussian model as a run stores it: in the data's units, and for PCA in principal axes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmf_dask.kernels.layout import Array, untile
+from pmf_dask.models.bases import principal_bases
+from pmf_dask.models.gaussian.noise.law import FeatureLaw
+from pmf_dask.models.gaussian.priors import Flat
+from pmf_dask.models.gaussian.rotation import centred, recentre
+from pmf_dask.models.gaussian.scales import widening
+from pmf_dask.models.gaussian.side import Features
+from pmf_dask.models.gaussian.spec import GaussianSpec
+from pmf_dask.models.protocol import Rows, Shared
+
+
+@dataclass(frozen=True)
+class Reporting:
+    """A row array NAME_ratio multiplies the scalar NAME in each of the row's cells."""
+
+    spec: GaussianSpec
+
+    def report_rows(self, rows: Rows, shared: Shared, mode: int) -> dict[str, Array]:
+        spec, rank = self.spec, self.spec.rank
+        # The data's units can be beyond float32's range even when the standardized ones are not.
+        dtype = spec.dtype if 1e-15 < spec.scale < 1e15 else "float64"
+        mean, bias = rows["mean"][:, :rank], rows["bias"]
+        basis: Any = self._unit(mode)
+        if self._has_axes:
+            mean, bias = mean.astype(np.float64), bias.astype(np.float64)
+            recentre(spec, mode, mean, bias, centred(spec, shared)[1])
+            basis = self._axes(shared)[mode]
+
+        def turned(array: Array, by: Any) -> Array:
+            return array @ by if np.ndim(by) else np.multiply(array, by, dtype=dtype)
+
+        report = {"factors": turned(mean, basis)}
+        if spec.biased:
+            report["bias"] = turned(bias, spec.scale)
+        if spec.method == "vb":
+            spread, bias_variance = rows["spread"], rows["bias_variance"]
+            if spec.scales and spec.scales.structured:
+                spread, bias_variance = (
+                    spread * widening(rows)[:, None],
+                    bias_variance * widening(rows),
+                )
+            if spec.covariance == "full":
+                half = turned(untile(spread, rank), basis)
+                report["covariance"] = turned(half.swapaxes(1, 2), basis)
+            else:
+                report["variance"] = turned(spread[:, :rank], basis**2)
+            if spec.biased:
+                report["bias_variance"] = turned(bias_variance, spec.scale**2)
+        if spec.scales:
+            variance = widening(rows) / rows["scale"] * self._typical_scale(shared, mode)
+            report["noise_sd_ratio"] = np.sqrt(variance)
+        if isinstance(spec.law, FeatureLaw):
+            ratio = spec.law.parameters(rows["tail"]) / shared["law"]["typical"]
+            report[f"{spec.law.tail_name}_ratio"] = ratio ** (mode == spec.features)
+        return {name: np.ascontiguousarray(array, dtype) for name, array in report.items()}
+
+    def recover_rows(self, report: Rows, shared: Shared, mode: int, rows: Rows) -> None:
+        spec = self.spec
+        rows["mean"][:, : spec.rank] = report["factors"] / self._unit(mode)
+        rows["bias"][:] = report.get("bias", 0.0) / spec.scale
+        if spec.scales:
+            rows["scale"][:] = self._typical_scale(shared, mode) / report["noise_sd_ratio"] ** 2
+        if isinstance(spec.law, FeatureLaw):
+            ratio = report[f"{spec.law.tail_name}_ratio"].astype(np.float64)
+            rows["tail"][:] = spec.law.tails(shared["law"]["typical"] * ratio)
+
+    def report_shared(self, shared: Shared) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        spec = self.spec
+        whole = {"intercept": spec.centre + spec.scale * shared["intercept"]}
+        if not spec.is_binary:
+            whole["noise_sd"] = self.noise_unit(shared) * math.sqrt(shared["noise"]["inverse_mean"])
+        if spec.method == "vb":
+            whole["intercept_variance"] = spec.scale**2 * shared["intercept_variance"]
+        if spec.law:
+            whole |= spec.law.report(shared, spec.scale)
+        unbiased = {"bias_prior_mean": 0.0, "bias_prior_variance": 0.0} if spec.biased else {}
+        modes: list[dict[str, Any]] = [dict(unbiased) for _ in spec.modes]
+        bases, moved = self._bases(shared), centred(spec, shared)[0]
+        for placed in spec.priors:
+            for mode in placed.modes:
+                mean, covariance = shared[placed.name]["mean"], shared[placed.name]["covariance"]
+                if isinstance(placed.prior, Flat):
+                    mean, covariance = placed.moments(moved, spec.rank).summary()
+                covariance = covariance / self._typical_scale(shared, mode)
+                if placed.on_bias:
+                    modes[mode]["bias_prior_mean"] = spec.scale * mean[0]
+                    modes[mode]["bias_prior_variance"] = spec.scale**2 * covariance[0, 0]
+                else:
+                    modes[mode]["prior_mean"] = mean @ bases[mode]
+                    modes[mode]["prior_covariance"] = bases[mode].T @ covariance @ bases[mode]
+        return whole, modes
+
+    def report_side(self, shared: Shared, mode: int) -> Array:
+        spec, design = self.spec, self.spec.designs[mode]
+        assert isinstance(design, Features)
+        states = [shared[placed.name] for placed in spec.priors if mode in placed.modes]
+        units = np.r_[[self._unit(mode)] * spec.rank, spec.scale][: spec.unknowns(mode)]
+        return design.basis @ design.weights(shared, states) * units
+
+    def draw_scalars(
+        self, shared: Shared, draws: int, rng: np.random.Generator
+    ) -> dict[str, Array]:
+        spec, noise = self.spec, shared["noise"]
+        intercept = rng.normal(shared["intercept"], math.sqrt(shared["intercept_variance"]), draws)
+        precision = np.full(draws, noise["mean"])
+        if spec.method == "vb" and "shape" in noise:
+            precision *= rng.standard_gamma(noise["shape"], draws) / noise["shape"]
+        drawn = {"intercept": spec.centre + spec.scale * intercept}
+        noise_sd = self.noise_unit(shared) / np.sqrt(precision)
+        return drawn if spec.is_binary else drawn | {"noise_sd": noise_sd}
+
+    def total_variance(self, shared: Shared) -> tuple[int, float] | None:
+        spec = self.spec
+        return None if spec.samples is None else (spec.samples, spec.scale**2)
+
+    def noise_unit(self, shared: Shared) -> float:
+        """The noise's sd in a typical cell, if τ were 1."""
+        scales = (self._typical_scale(shared, mode) for mode in self.spec.modes)
+        return self.spec.scale / math.sqrt(math.prod(scales))
+
+    def _typical_scale(self, shared: Shared, mode: int) -> float:
+        """The geometric mean."""
+        sums = shared[f"mode {mode}"]
+        return math.exp(sums.get("log_scales", 0.0) / sums["rows"])
+
+    def _unit(self, mode: int) -> float:
+        spec = self.spec
+        if spec.samples is None:
+            return spec.scale ** (1 / len(spec.shape))
+        return 1.0 if mode == spec.samples else spec.scale
+
+    @property
+    def _has_axes(self) -> bool:
+        """A sampler's draws are instead aligned with each other when they are summarized."""
+        return self.spec.samples is not None and self.spec.method != "gibbs"
+
+    def _bases(self, shared: Shared) -> list[Array]:
+        if self._has_axes:
+            return self._axes(shared)
+        return [self._unit(mode) * np.eye(self.spec.rank) for mode in self.spec.modes]
+
+    def _axes(self, shared: Shared) -> list[Array]:
+        """Scores of unit variance, or without priors loadings of unit length. Strongest first."""
+        spec = self.spec
+        samples, features = (centred(spec, shared)[0][f"mode {mode}"] for mode in spec.order)
+        scores = samples["second"][:-1, :-1] / samples["rows"]
+        if spec.flat:
+            bases = principal_bases(features["second"][:-1, :-1], scores)[::-1]
+            bases[0] = bases[0] * spec.scale
+        elif spec.covariance == "full":
+            bases = principal_bases(scores, features["mean_second"])
+            bases[1] = bases[1] * spec.scale
+        else:
+            sizes = np.diag(samples["mean_second"]) * np.diag(features["mean_second"])
+            order = np.eye(spec.rank)[:, np.argsort(-sizes, kind="stable")]
+            bases = [order, order * spec.scale]
+        return bases if spec.samples == 0 else bases[::-1]

@@ -1,0 +1,67 @@
+"""A scale α ~ Gam(shape, shape) for each row, on the precision of its cells and of its prior.
+
+So α leaves the row's mean alone, and all of the row's sums are weighted by it. With E the row's
+energy without α, the conditional has the rate shape + E/2.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import digamma
+
+from pmf_dask.kernels.layout import Array
+from pmf_dask.kernels.random import fill_log_gamma
+from pmf_dask.models import gamma
+from pmf_dask.models.protocol import Rows, Span, Sums
+
+
+@dataclass(frozen=True)
+class RowScales:
+    modes: tuple[int, ...]
+    shape: float
+    structured: bool = False  # q(u, α) is joint, and not q(u)q(α)
+
+    def draw(
+        self, rows: Rows, span: Span, energy: Array, counts: Array, unknowns: int, key: np.uint64
+    ) -> Sums:
+        """Given the rows just drawn."""
+        logs = np.empty((span.count, 1))
+        fill_log_gamma(key, span.position, self.shape + (counts[:, None] + unknowns) / 2, logs)
+        # Nothing depends on the scale of a row without cells, and it could wander out of range.
+        drawn = np.exp(logs[:, 0]) / (self.shape + energy / 2)
+        np.copyto(rows["scale"][span.in_table], drawn, "same_kind", where=counts > 0)
+        rows["scale_shape"][span.in_table] = 0
+        return held_sums(rows, span, counts, unknowns)
+
+    def infer(self, rows: Rows, span: Span, energy: Array, counts: Array, unknowns: int) -> Sums:
+        """The optimum of q(u, α), given the energy at the mean.
+
+        Both forms of q have the same ⟨α⟩ and ⟨αuuᵀ⟩ there. The factorized one is surer of α.
+        """
+        mean = (self.shape + counts / 2) / (self.shape + energy / 2)
+        shape = self.shape + (counts + unknowns * (not self.structured)) / 2
+        gap = digamma(shape) - np.log(shape)  # ⟨ln α⟩ - ln⟨α⟩
+        rows["scale"][span.in_table], rows["scale_shape"][span.in_table] = mean, shape
+        penalty = gamma.divergence(shape, shape / mean, self.shape, self.shape).sum()
+        # Under the joint q the rows' entropy gives back what their prior loses by the gap.
+        penalty -= unknowns * (np.log(mean) + gap * (not self.structured)).sum() / 2
+        return _sums(np.log(mean), counts @ (np.log(mean) + gap), penalty)
+
+
+def held_sums(rows: Rows, span: Span, counts: Array, unknowns: int) -> Sums:
+    """For scales that are taken as known."""
+    logs = np.log(rows["scale"][span.in_table], dtype=np.float64)
+    return _sums(logs, counts @ logs, -unknowns * logs.sum() / 2)
+
+
+def _sums(logs: Array, of_cells: Any, penalty: float) -> Sums:
+    return {"log_scales": logs.sum(), "cell_log_scales": of_cells, "scale_penalty": penalty}
+
+
+def widening(rows: Rows) -> Array:
+    """⟨α⟩⟨1/α⟩, with a stand-in where that is infinite. It is 1 for a known α."""
+    shape = rows["scale_shape"]
+    return np.divide(shape, np.maximum(shape - 1, shape / 2), np.ones_like(shape), where=shape > 0)

@@ -1,0 +1,128 @@
+"""Rows whose prior mean follows their features: u ~ N(μ + Bᵀz, Λ⁻¹).
+
+Each row of B is N(0, (λΛ)⁻¹) and λ ~ Gam(1, 1), so that μ, B and Λ are conjugate together.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pmf_dask.kernels.layout import Array
+from pmf_dask.models import gamma
+from pmf_dask.models.gaussian.entries import NamedEntries
+from pmf_dask.models.gaussian.priors import Moments, NormalWishart, Prior, isotropic_state
+from pmf_dask.models.protocol import Shared, Span, Step, Sums
+
+RIDGE_PRIOR = (1.0, 1.0)
+
+
+class Design(ABC):
+    """The features z of a mode's rows. Weights have a column for each factor, then the bias."""
+
+    @abstractmethod
+    def weights(self, shared: Shared, of_priors: list[Shared]) -> Array:
+        """B, given the states of the mode's priors."""
+
+    def gather(self, weights: Array, entries: NamedEntries) -> Array:
+        """What the rows' entries say of their offsets. The pieces of a row add up."""
+        return np.empty((len(entries.indptr) - 1, 0))
+
+    @abstractmethod
+    def offsets(self, weights: Array, span: Span, gathered: Array, counts: Array) -> Array:
+        """Bᵀz for each row."""
+
+    @abstractmethod
+    def sums(self, span: Span, rows: Array, offsets: Array | float) -> Sums:
+        """What the priors need of the rows, beyond their moments."""
+
+    def absorb(self, shared: Shared, sums: Sums) -> Sums:
+        return sums
+
+    def steps(self, method: str) -> list[Step]:
+        """Those that update B before each sweep, unless the priors do."""
+        return []
+
+
+@dataclass(frozen=True, eq=False)
+class Features(Design):
+    """Given features, centred and turned so that their Gram matrix is diagonal."""
+
+    turned: Array = field(repr=False)  # (rows, features)
+    gram: Array  # its diagonal
+    centre: Array
+    basis: Array = field(repr=False)  # turned = (given - centre) @ basis
+
+    @classmethod
+    def of(cls, given: Array) -> Features:
+        """NaN stands for the mean. Flags stay as they are, and others get a flag's largest sd."""
+        known = ~np.isnan(given)
+        centre = np.nansum(given, axis=0) / np.maximum(known.sum(axis=0), 1)
+        centred = np.where(known, given - centre, 0)
+        sd = np.sqrt((centred**2).mean(axis=0))
+        is_flag = (np.isin(given, (0, 1)) | ~known).all(axis=0)
+        varies = sd > 1e-12 * np.abs(centre)
+        units = np.where(is_flag, 1.0, varies * 0.5 / np.where(varies, sd, 1))
+        centred *= units
+        gram, axes = np.linalg.eigh(centred.T @ centred)
+        return cls(centred @ axes, np.maximum(gram, 0), centre, units[:, None] * axes)
+
+    def weights(self, shared: Shared, of_priors: list[Shared]) -> Array:
+        return np.hstack([state["weights"] for state in of_priors])
+
+    def offsets(self, weights: Array, span: Span, gathered: Array, counts: Array) -> Array:
+        return self._of(span) @ weights
+
+    def sums(self, span: Span, rows: Array, offsets: Array | float) -> Sums:
+        return {"cross": self._of(span).T @ rows}
+
+    def _of(self, span: Span) -> Array:
+        return self.turned[span.position : span.position + span.count]
+
+
+@dataclass(frozen=True, eq=False)
+class Regression(Prior):
+    """The prior that goes with `Features`. q(μ, B, Λ) is joint."""
+
+    gram: Array
+    base: NormalWishart
+    ridge_prior: tuple[float, float] = RIDGE_PRIOR
+
+    def first_state(self, size: int, variance: float) -> Shared:
+        zeros = np.zeros((len(self.gram), size))
+        return isotropic_state(size, variance) | {
+            "weights": zeros,
+            "weight_shift": zeros,  # ⟨BΛ⟩
+            "weight_energy": float(zeros.size),  # ⟨tr BΛBᵀ⟩
+        }
+
+    def update(
+        self, state: Shared, moments: Moments, method: str, rng: np.random.Generator
+    ) -> Shared:
+        cross = moments.side["cross"]
+        size = cross.shape[1]
+        ridge = gamma.infer(*self.ridge_prior, cross.size, state["weight_energy"], method, rng)
+        ridged = self.gram + ridge["mean"]
+        weights = cross / ridged[:, None]
+        unexplained = moments._replace(second=moments.second - cross.T @ weights)
+        new = self.base.update(state, unexplained, method, rng)
+        variances = size / ridged  # of each row of B, in the metric of Λ
+        if method == "gibbs":
+            noise = rng.standard_normal(cross.shape) @ np.linalg.cholesky(new["covariance"]).T
+            weights, variances = weights + noise / np.sqrt(ridged)[:, None], 0 * variances
+        shift = weights @ new["precision"]
+        energies = (shift * weights).sum(axis=1) + variances
+        penalty = ridged @ energies + size * (np.log(ridged) - 1 - ridge["log_mean"]).sum()
+        return new | {
+            "penalty": new["penalty"] + ridge["penalty"] + penalty / 2,
+            "ridge": ridge["mean"],
+            "weights": weights,
+            "weight_shift": shift,
+            "weight_energy": energies.sum(),
+        }
+
+    def log_density(self, state: Shared, moments: Moments) -> float:
+        pull = np.vdot(state["weight_shift"], moments.side["cross"])
+        return super().log_density(state, moments) + float(pull)

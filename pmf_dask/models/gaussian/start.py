@@ -1,0 +1,140 @@
+"""The first state of a Gaussian model, and its passage from q to a point."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from pmf_dask.kernels.layout import Entries
+from pmf_dask.models import gamma
+from pmf_dask.models.gaussian.noise.law import FeatureLaw
+from pmf_dask.models.gaussian.rows import drop_spread, keyed_normals, moment_sums, unknowns_of
+from pmf_dask.models.gaussian.spec import GaussianSpec
+from pmf_dask.models.gaussian.updates import ModeUpdate
+from pmf_dask.models.protocol import (
+    EntryStep,
+    EntryUpdate,
+    GlobalStep,
+    Rows,
+    RowStep,
+    Shared,
+    Span,
+    Step,
+    Sums,
+    keep_shared,
+)
+from pmf_dask.models.totals import total_step
+
+_ROBUST_MEAN_PASSES = 5
+_REVIVAL = 1e-3  # enough for a component that the warm-up emptied to grow again
+
+
+def first_steps(spec: GaussianSpec) -> list[Step]:
+    steps: list[Step] = [GlobalStep(partial(_first_shared, spec))]
+    if spec.samples is not None and spec.biased:
+        # The features' means come first, or a component would take them and be slow to let go.
+        means = EntryStep(spec.features, partial(_feature_means, spec), keep_shared)
+        steps += _each_mode(spec, _blank_rows) + [means] * (_ROBUST_MEAN_PASSES if spec.law else 1)
+        steps += _each_mode(spec, _random_rows)
+    else:
+        steps += _each_mode(spec, fresh_rows)
+    if spec.confidence is not None or spec.weight_unit is not None:
+        steps.append(total_step("log_weights", _log_weights))
+    return steps
+
+
+def moment_steps(spec: GaussianSpec) -> list[Step]:
+    """Sum the moments of rows that were put in place."""
+    return _each_mode(spec, _moments)
+
+
+def point_steps(spec: GaussianSpec) -> list[Step]:
+    return _each_mode(spec, _point_rows)
+
+
+def fresh_rows(
+    spec: GaussianSpec, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span
+) -> Sums:
+    _set_noise_arrays(spec, shared, rows, span)
+    return _random_rows(spec, mode, shared, key, rows, span)
+
+
+def _each_mode(spec: GaussianSpec, update: Callable[..., Sums]) -> list[Step]:
+    return [RowStep(m, partial(update, spec, m), partial(_keep_sums, m)) for m in spec.modes]
+
+
+def _keep_sums(mode: int, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+    return shared | {f"mode {mode}": shared.get(f"mode {mode}", {}) | sums}
+
+
+def _first_shared(spec: GaussianSpec, shared: Shared, rng: np.random.Generator) -> Shared:
+    shared = {
+        placed.name: placed.prior.first_state(1, spec.start_bias_variance)
+        if placed.on_bias
+        else placed.prior.first_state(spec.rank, spec.start_variance_of(placed.modes[0]))
+        for placed in spec.priors
+    }
+    precision = spec.fixed_noise_precision or spec.start_noise_precision
+    if spec.law:
+        shared["law"] = spec.law.first_state(precision)
+    return shared | {
+        "noise": gamma.fixed(precision),
+        "intercept": spec.intercept_prior_mean,
+        "intercept_variance": 0.0,
+    }
+
+
+def _feature_means(spec: GaussianSpec, shared: Shared, key: np.uint64) -> EntryUpdate:
+    """With the factors at zero all of a feature's spread is noise, and so sets its scale."""
+    update = ModeUpdate(spec, spec.features, "map", learn=True, starting=True)
+    return update.prepare(shared | {"noise": gamma.fixed(1.0)}, key)
+
+
+def _set_noise_arrays(spec: GaussianSpec, shared: Shared, rows: Rows, span: Span) -> None:
+    if spec.scales:
+        rows["scale"][span.in_table] = 1
+    if isinstance(spec.law, FeatureLaw):
+        rows["tail"][span.in_table] = spec.law.tails(np.array([shared["law"]["typical"]]))
+
+
+def _blank_rows(
+    spec: GaussianSpec, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span
+) -> Sums:
+    _set_noise_arrays(spec, shared, rows, span)
+    return moment_sums(rows, span, spec.rank)
+
+
+def _random_rows(
+    spec: GaussianSpec, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span
+) -> Sums:
+    """Random means with zero covariance. Small means, or the prior's covariance, collapse VB."""
+    factors = math.sqrt(spec.start_variance_of(mode)) * keyed_normals(key, span, spec.rank)
+    if spec.scales:
+        factors /= np.sqrt(rows["scale"][span.in_table, None])
+    rows["mean"][span.in_table, : spec.rank] = np.abs(factors) if spec.nonnegative else factors
+    return _moments(spec, mode, shared, key, rows, span)
+
+
+def _moments(
+    spec: GaussianSpec, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span
+) -> Sums:
+    sums = moment_sums(rows, span, spec.rank)
+    if design := spec.designs.get(mode):
+        sums |= design.sums(span, unknowns_of(rows, span, spec.rank)[:, : spec.unknowns(mode)], 0.0)
+    return sums
+
+
+def _point_rows(
+    spec: GaussianSpec, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span
+) -> Sums:
+    drop_spread(rows, span)
+    if spec.flat:
+        rows["mean"][span.in_table, : spec.rank] += _REVIVAL * keyed_normals(key, span, spec.rank)
+    return moment_sums(rows, span, spec.rank)
+
+
+def _log_weights(entries: Entries) -> float:
+    return float(np.log(entries.weight[entries.weight > 0], dtype=np.float64).sum())

@@ -1,0 +1,1 @@
+"""Principal components: of samples in one mode, over features in the other."""

@@ -1,0 +1,278 @@
+"""A mixture of probabilistic PCA, by EM: each sample belongs to one of several `ppca` models.
+
+Each cluster has its own rows and global values, in the form of a Gaussian model's. A sample's
+share in a cluster is its scale there, so the features' update is that model's own.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp
+
+from pmf_dask.kernels import gaussian
+from pmf_dask.kernels.gaussian_rows import LOG_DETERMINANT, MISFIT
+from pmf_dask.kernels.layout import Array, Entries
+from pmf_dask.models import domains, gamma
+from pmf_dask.models.gaussian.entries import NamedEntries, cell_counts, read_block
+from pmf_dask.models.gaussian.general import GeneralUpdate
+from pmf_dask.models.gaussian.model import GaussianModel
+from pmf_dask.models.gaussian.priors import FLAT_VARIANCE, LOG_2PI, isotropic_state
+from pmf_dask.models.gaussian.rank import LIVE_STRENGTH
+from pmf_dask.models.gaussian.rows import as_table, keyed_normals, moment_sums, row_sums
+from pmf_dask.models.gaussian.updates import ModeUpdate
+from pmf_dask.models.pca.clusters import Clusters, by_cluster, of_cluster
+from pmf_dask.models.protocol import (
+    EntryStep,
+    RawBlock,
+    Rows,
+    RowStep,
+    Shared,
+    Span,
+    Step,
+    Sums,
+    keep_shared,
+)
+from pmf_dask.models.stopping import has_converged, record_objective
+
+NOISE_PRIOR = (1e-3, 1e-3)  # keeps a cluster of a few samples from having no noise at all
+LEAST_SHARE = 1e-12
+_HARD = 1e3  # a noise precision at which EM without loadings is k-means
+_START_SIZE = 0.3
+
+
+@dataclass(frozen=True)
+class MixtureModel(Clusters):
+    """The warm-up is k-means, from a random partition."""
+
+    likelihood = "gaussian"
+    rotates = False
+    domain = domains.REAL
+
+    def choices(self) -> dict[str, Any]:
+        return {"clusters": self.count, "dtype": self.spec.dtype, "tolerance": self.spec.tolerance}
+
+    def row_arrays(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
+        own = GaussianModel(self.spec).row_arrays()
+        return by_cluster([own | {"scale": own["bias"]}] * self.count)
+
+    def private_arrays(self) -> set[str]:
+        return set()
+
+    def entries(self, block: RawBlock) -> Entries | NamedEntries:
+        return read_block(self.spec, block)
+
+    def start(self) -> list[Step]:
+        return [RowStep(m, partial(self._first_rows, m), partial(self._begin, m)) for m in (0, 1)]
+
+    def sweep(self, number: int) -> list[Step]:
+        spec, learn = self.spec, number > self.spec.warmup + 1
+        steps: list[Step] = [
+            EntryStep(spec.features, partial(self._maximize, learn), partial(self._moved, learn))
+        ]
+        if number == spec.warmup + 1:
+            steps.append(RowStep(spec.features, self._add_loadings, self._unit_noise))
+        return [*steps, EntryStep(spec.order[0], self._expect, partial(self._judge, learn))]
+
+    def inherit(self, old: Shared) -> list[Step]:
+        def take_over(shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+            return dict(old) | {"calm": 0}
+
+        def refit(shared: Shared, key: np.uint64) -> _Maximization:
+            return self._maximize(True, shared, key)
+
+        features, samples = self.spec.features, self.spec.order[0]
+        expect = EntryStep(samples, self._expect, partial(self._judge, False))
+        moved = EntryStep(features, refit, partial(self._moved, True))
+        return [RowStep(features, lambda *_: {}, take_over), expect, moved, expect]
+
+    def fold_in(self, mode: int) -> list[Step]:
+        if mode != self.spec.features:
+            return [EntryStep(mode, self._expect, keep_shared)]
+        begin = RowStep(mode, partial(self._first_rows, mode), keep_shared)
+        return [begin, EntryStep(mode, partial(self._maximize, False), keep_shared)]
+
+    def _first_rows(
+        self, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span
+    ) -> Sums:
+        chosen, sums = keyed_normals(key, span, self.count).argmax(axis=1), []
+        for cluster, own in enumerate(self.split(rows)):
+            is_in = (chosen == cluster) | (mode == self.spec.features)
+            own["scale"][span.in_table] = np.maximum(is_in, LEAST_SHARE)
+            sums.append(moment_sums(own, span, self.spec.rank))
+        return by_cluster(sums)
+
+    def _begin(self, mode: int, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        spec = self.spec
+        scores, loadings, means = (placed.name for placed in spec.priors)
+        first = {
+            scores: isotropic_state(spec.rank, 1.0),
+            loadings: isotropic_state(spec.rank, FLAT_VARIANCE),
+            means: isotropic_state(1, FLAT_VARIANCE),
+            "noise": gamma.fixed(_HARD),
+            "intercept": spec.intercept_prior_mean,
+            "intercept_variance": 0.0,
+            "share": 1 / self.count,
+        }
+        return by_cluster(
+            [
+                first | own | {f"mode {mode}": of_cluster(sums, cluster)}
+                for cluster, own in enumerate(self.split(shared))
+            ]
+        )
+
+    def _add_loadings(self, shared: Shared, key: np.uint64, rows: Rows, span: Span) -> Sums:
+        rank = self.spec.rank
+        loadings = _START_SIZE / math.sqrt(rank) * keyed_normals(key, span, rank)
+        for own in self.split(rows):  # the same for all, which leaves the partition nearly as it is
+            if not shared.get("has_loadings"):
+                own["mean"][span.in_table, :rank] = loadings
+        return self.feature_sums(rows, span)
+
+    def _unit_noise(self, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        if shared.get("has_loadings"):  # after a warm start
+            return shared
+        noises = by_cluster([{"noise": gamma.fixed(1.0)}] * self.count)
+        return self._keep_features(shared | noises, sums) | {"has_loadings": True}
+
+    def _updates(self, mode: int, shared: Shared, key: np.uint64) -> list[GeneralUpdate]:
+        update = ModeUpdate(self.spec, mode, "vb", learn=False)
+        prepared = [update.prepare(own, key) for own in self.split(shared)]
+        return [own for own in prepared if isinstance(own, GeneralUpdate)]
+
+    def _expect(self, shared: Shared, key: np.uint64) -> _Expectation:
+        shares = np.array([own["share"] for own in self.split(shared)])
+        return _Expectation(self, self._updates(self.spec.order[0], shared, key), shares)
+
+    def _maximize(self, expand: bool, shared: Shared, key: np.uint64) -> _Maximization:
+        spec, expansions = self.spec, []
+        for own in self.split(shared) if expand else ():
+            mean, covariance = spec.priors[0].moments(own, spec.rank).summary()
+            expansions.append(np.column_stack([np.linalg.cholesky(covariance), mean]))
+        return _Maximization(self, self._updates(spec.features, shared, key), expansions)
+
+    def _moved(self, learn: bool, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        spec, changes = self.spec, []
+        update = ModeUpdate(spec, spec.features, "vb", learn=False)
+        for cluster, own in enumerate(self.split(shared) if learn else ()):
+            samples = own[f"mode {spec.order[0]}"]
+            squares = spec.squared_error(update.absorb(own, of_cluster(sums, f"solved {cluster}")))
+            noise = gamma.infer(*NOISE_PRIOR, samples["cells"], squares, "point", rng)
+            changes.append({"noise": noise, "share": samples["mass"] / samples["rows"]})
+        return self._keep_features(shared | by_cluster(changes), sums)
+
+    def _keep_features(self, shared: Shared, sums: Sums) -> Shared:
+        kept = [{f"mode {self.spec.features}": own} for own in self.split(sums)]
+        return shared | by_cluster(kept) | {"stacked": sums["stacked"]}
+
+    def _judge(self, learn: bool, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        spec = self.spec
+        shared = shared | by_cluster([{f"mode {spec.order[0]}": own} for own in self.split(sums)])
+        penalty = sum(own["noise"]["penalty"] for own in self.split(shared))
+        objective = float(sums["log_likelihood"] - penalty - spec.cells * math.log(spec.scale))
+        return record_objective(
+            shared, objective, spec.tolerance * spec.entry_count if learn else None
+        )
+
+    def watch(self, shared: Shared, rows: Rows, cells: Array) -> dict[str, Any]:
+        return {"noise_sd": self.noise_sd(shared), "objective": shared["objective"]}
+
+    def score(self, shared: Shared) -> float:
+        return float(shared["objective"])
+
+    def finished(self, shared: Shared) -> bool:
+        return has_converged(shared)
+
+    def effective_rank(self, shared: Shared, strengths: Array) -> int:
+        """Of the cluster that uses the most components."""
+        sums = [own[f"mode {self.spec.features}"] for own in self.split(shared)]
+        sizes = [np.linalg.eigvalsh(own["mean_second"]) / own["rows"] for own in sums]
+        return int((np.array(sizes) > LIVE_STRENGTH**2).sum(axis=1).max())
+
+
+@dataclass(frozen=True)
+class _Expectation:
+    """Each sample's scores in each cluster, and from their evidence its shares."""
+
+    model: MixtureModel
+    updates: list[GeneralUpdate]
+    shares: Array
+
+    def block(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
+        plain, place = Entries(*entries[:4]), (span.first, span.position)
+        totals = [gaussian.update_rows(plain, *place, *own) for own in self._problems(rows)]
+        return self._share(rows, span, totals, cell_counts(self.model.spec, entries))
+
+    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
+        records = [gaussian.sum_rows(Entries(*entries[:4]), *own) for own in self._problems(rows)]
+        return np.append(records, cell_counts(self.model.spec, entries))
+
+    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        records = zip(
+            statistics[:-1].reshape(self.model.count, 1, -1), self._problems(rows), strict=True
+        )
+        totals = [
+            gaussian.solve_rows(own, span.first, span.position, *rest) for own, rest in records
+        ]
+        return self._share(rows, span, totals, statistics[-1:])
+
+    def _problems(self, rows: Rows) -> list[tuple[Any, gaussian.RowProblem]]:
+        tables = [as_table(own, variational=True) for own in self.model.split(rows)]
+        return [
+            (table._replace(scale=table.scale[:0]), replace(update.problem, by_row=True))
+            for table, update in zip(tables, self.updates, strict=True)
+        ]
+
+    def _share(self, rows: Rows, span: Span, totals: list[Array], counts: Array) -> Sums:
+        spec = self.model.spec
+        counts = counts + spec.absent_weight * spec.shape[spec.features]
+        evidence = np.log(self.shares)[:, None] + [
+            (
+                counts * (math.log(update.problem.noise_precision) - LOG_2PI)
+                + (own[:, LOG_DETERMINANT] - own[:, MISFIT] - update.base_energy)
+            )
+            / 2
+            for own, update in zip(totals, self.updates, strict=True)
+        ]
+        each, sums = logsumexp(evidence, axis=0), []
+        for own, share in zip(self.model.split(rows), np.exp(evidence - each), strict=True):
+            own["scale"][span.in_table] = np.maximum(share, LEAST_SHARE)
+            moments = row_sums(as_table(own, True), span.in_table, spec.rank, np.zeros(4))
+            sums.append(moments | {"cells": share @ counts})
+        return by_cluster(sums) | {"log_likelihood": each.sum()}
+
+
+@dataclass(frozen=True)
+class _Maximization:
+    """Each cluster's loadings and means. Its scores' own mean and covariance then move into them.
+
+    That is parameter expansion, without which EM crawls when the noise is small.
+    """
+
+    model: MixtureModel
+    updates: list[GeneralUpdate]
+    expansions: list[Array]
+
+    def block(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
+        pairs = zip(self.updates, self.model.split(rows), strict=True)
+        return self._expand(rows, span, [u.block(own, span, entries) for u, own in pairs])
+
+    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
+        pairs = zip(self.updates, self.model.split(rows), strict=True)
+        return np.array([update.piece(own, span, entries) for update, own in pairs])
+
+    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        each = zip(self.updates, self.model.split(rows), statistics, strict=True)
+        return self._expand(rows, span, [u.split_row(own, span, line) for u, own, line in each])
+
+    def _expand(self, rows: Rows, span: Span, solved: list[Sums]) -> Sums:
+        at, rank = span.in_table, self.model.spec.rank
+        for own, expansion in zip(self.model.split(rows), self.expansions, strict=False):
+            moved = own["mean"][at, :rank] @ expansion
+            own["mean"][at, :rank] = moved[:, :rank]
+            own["bias"][at] += moved[:, rank]
+        return self.model.feature_sums(rows, span) | by_cluster(solved, "solved ")

@@ -1,0 +1,122 @@
+"""The PCA presets. A matrix with every cell known is decomposed directly, and others by rows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pmf_dask.errors import InputError
+from pmf_dask.models.gaussian.defaults import base_spec, location_and_scale
+from pmf_dask.models.gaussian.model import GaussianModel
+from pmf_dask.models.gaussian.noise.law import NoiseLaw
+from pmf_dask.models.gaussian.presets import VAGUE, flat, likeliest
+from pmf_dask.models.gaussian.priors import Fixed, Flat, GammaPrecision, PlacedPrior, Prior
+from pmf_dask.models.gaussian.scales import RowScales
+from pmf_dask.models.gaussian.spec import GaussianSpec
+from pmf_dask.models.pca import closed_forms
+from pmf_dask.models.pca.mixture import MixtureModel
+from pmf_dask.models.pca.subspace import SubspaceModel
+from pmf_dask.models.protocol import DataFacts, Model
+from pmf_dask.models.request import Request
+
+FEATURE_SCALE_SHAPE = 0.05  # lets features differ in their noise by orders of magnitude
+_NO_NOISE_PRIOR = (1e-6, 1e-6)
+
+
+def pca(request: Request, facts: DataFacts) -> Model:
+    if _is_complete(request, facts):
+        return _subspace(closed_forms.Projection(), request, facts, centres=True)
+    spec = _with_means(request, facts, Flat(), Flat(), Flat())
+    return GaussianModel(replace(spec, moves_intercept=False, flat=True))
+
+
+def svd(request: Request, facts: DataFacts) -> Model:
+    if _is_complete(request, facts):
+        return _subspace(closed_forms.Projection(), request, facts, centres=False)
+    return GaussianModel(replace(likeliest(request, facts).spec, samples=request.samples))
+
+
+def ppca(request: Request, facts: DataFacts, law: NoiseLaw | None = None) -> Model:
+    """EM is VB that keeps only the means of the features' rows."""
+    if request.method == "closed-form":
+        _require_complete("ppca by closed-form", "--method em", request, facts)
+        return _subspace(closed_forms.Probabilistic(), request, facts, centres=True)
+    return GaussianModel(replace(_likeliest_loadings(request, facts), law=law))
+
+
+def mixture_ppca(request: Request, facts: DataFacts) -> Model:
+    spec = _likeliest_loadings(request.with_settings(covariance="full"), facts)
+    return MixtureModel(spec, request.settings.clusters)
+
+
+def bpca(request: Request, facts: DataFacts) -> Model:
+    return GaussianModel(_relevant_loadings(request, facts))
+
+
+def factor_analysis(request: Request, facts: DataFacts, law: NoiseLaw | None = None) -> Model:
+    spec = _relevant_loadings(request, facts)
+    scales = RowScales((spec.features,), FEATURE_SCALE_SHAPE)
+    return GaussianModel(replace(spec, scales=scales, law=law))
+
+
+def vbmf_analytic(request: Request, facts: DataFacts) -> Model:
+    _require_complete("vbmf-analytic", "--model vbmf", request, facts)
+    settings = request.settings
+    solution = closed_forms.Variational(settings.noise_sd, settings.prior_sd)
+    return _subspace(solution, request, facts, centres=False)
+
+
+def _relevant_loadings(request: Request, facts: DataFacts) -> GaussianSpec:
+    loadings = GammaPrecision(VAGUE, VAGUE / request.rank)
+    return _with_means(request, facts, Fixed(1.0), loadings, GammaPrecision(VAGUE, VAGUE))
+
+
+def _likeliest_loadings(request: Request, facts: DataFacts) -> GaussianSpec:
+    spec = _with_means(replace(request, method="vb"), facts, Fixed(1.0), Flat(), Flat())
+    return replace(
+        spec, point_modes=(spec.features,), moves_intercept=False, noise_prior=_NO_NOISE_PRIOR
+    )
+
+
+def _with_means(
+    request: Request, facts: DataFacts, scores: Prior, loadings: Prior, means: Prior
+) -> GaussianSpec:
+    spec = replace(base_spec(flat, request, facts), samples=request.samples)
+    priors = (
+        PlacedPrior(scores, (request.samples,)),
+        PlacedPrior(loadings, (spec.features,)),
+        PlacedPrior(means, (spec.features,), on_bias=True),
+    )
+    overall = location_and_scale(facts, int(spec.cells))[1]
+    return replace(spec, priors=priors, start_bias_variance=max((overall / spec.scale) ** 2, 1.0))
+
+
+def _is_complete(request: Request, facts: DataFacts) -> bool:
+    return facts.modelled_cells(request.absent) == facts.shape[0] * facts.shape[1]
+
+
+def _require_complete(name: str, instead: str, request: Request, facts: DataFacts) -> None:
+    if not _is_complete(request, facts):
+        unknown = facts.shape[0] * facts.shape[1] - facts.modelled_cells(request.absent)
+        as_zeros = ", or --absent zero if absent cells are zeros" * (facts.masked == 0)
+        raise InputError(
+            f"{name} needs every cell of the matrix, and {unknown:,} are missing or held out. "
+            f"Use {instead}{as_zeros}."
+        )
+
+
+def _subspace(
+    solution: closed_forms.Solution, request: Request, facts: DataFacts, centres: bool
+) -> SubspaceModel:
+    mean, sd = location_and_scale(facts, facts.modelled_cells(request.absent))
+    is_dense = facts.entries == facts.shape[0] * facts.shape[1]
+    centre = mean if centres and is_dense else 0.0
+    return SubspaceModel(
+        solution,
+        facts.shape,
+        request.rank,
+        request.samples,
+        centres,
+        centre,
+        max(sd, abs(mean - centre)),
+        request.settings.tolerance,
+    )

@@ -1,0 +1,291 @@
+"""The leading singular vectors of a complete matrix, by subspace iteration on its sparse blocks.
+
+A sweep multiplies a basis of the features by XᵀX, in two passes. The features' means are taken out
+of the products and never of the matrix, so absent zeros cost nothing. It works in float64.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmf_dask.kernels.layout import Array, Entries, padded
+from pmf_dask.kernels.products import times_dense
+from pmf_dask.models import domains
+from pmf_dask.models.gaussian.entries import row_totals
+from pmf_dask.models.gaussian.rows import keyed_normals
+from pmf_dask.models.pca.closed_forms import Solution, Spectrum
+from pmf_dask.models.protocol import (
+    EntryStep,
+    RawBlock,
+    Rows,
+    RowStep,
+    Shared,
+    Span,
+    Step,
+    Sums,
+    keep_shared,
+)
+
+_SPARE = 10  # vectors beyond twice the rank. The first one left out sets the rate of convergence
+_ROUNDING = 1e-12  # of the largest eigenvalue
+
+
+@dataclass(frozen=True)
+class SubspaceModel:
+    """The row array "vectors" has a basis V for the features, and (X - mean)V for the samples."""
+
+    solution: Solution
+    shape: tuple[int, ...]
+    rank: int
+    samples: int
+    centres: bool  # whether each feature's mean is taken out
+    centre: float
+    scale: float
+    tolerance: float
+
+    likelihood = "gaussian"
+    rotates = True
+    domain = domains.REAL
+
+    @property
+    def features(self) -> int:
+        return 1 - self.samples
+
+    @property
+    def width(self) -> int:
+        return min(padded(2 * self.rank + _SPARE), self.shape[self.features])
+
+    def choices(self) -> dict[str, Any]:
+        return {"dtype": "float64", "tolerance": self.tolerance}
+
+    def row_arrays(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
+        line, kind = (padded(self.width),), np.dtype(np.float64)
+        return {"vectors": (line, kind), "next": (line, kind), "bias": ((), kind)}
+
+    def private_arrays(self) -> set[str]:
+        return {"next", "bias"}
+
+    def entries(self, block: RawBlock) -> Entries:
+        value = (block.value.astype(np.float64) - self.centre) / self.scale
+        return Entries(block.indptr, np.ascontiguousarray(block.others), value, np.empty(0))
+
+    def start(self) -> list[Step]:
+        def keep(shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+            return sums | {"settled": False}
+
+        return [EntryStep(self.features, lambda shared, key: _Means(self, key), keep)]
+
+    def sweep(self, number: int) -> list[Step]:
+        return [
+            RowStep(self.features, self._take_next, self._keep_means),
+            EntryStep(self.samples, lambda shared, key: _Scores(self, shared), self._rayleigh_ritz),
+            EntryStep(self.features, lambda shared, key: _Images(self, shared), self._judge),
+        ]
+
+    def inherit(self, old: Shared) -> list[Step]:
+        """The answer does not depend on the start, and the old means must go. So it starts anew."""
+        return self.start()
+
+    def fold_in(self, mode: int) -> list[Step]:
+        if mode == self.features and self.centres:
+            return [
+                EntryStep(mode, lambda shared, key: _Means(self, key), keep_shared),
+                EntryStep(mode, lambda shared, key: _NewFeatures(self, shared), keep_shared),
+            ]
+        kind = _Scores if mode == self.samples else _NewFeatures
+        return [EntryStep(mode, lambda shared, key: kind(self, shared), keep_shared)]
+
+    def _take_next(self, shared: Shared, key: np.uint64, rows: Rows, span: Span) -> Sums:
+        at, gram = span.in_table, shared["gram"]
+        lengths = np.sqrt(np.diag(gram))
+        root = np.linalg.cholesky(gram / np.outer(lengths, lengths))
+        basis = rows["next"][at, : self.width] @ (np.linalg.inv(root) / lengths).T
+        rows["vectors"][at, : self.width] = basis
+        return {"mean_scores": rows["bias"][at] @ basis, "gram": basis.T @ basis}
+
+    def _keep_means(self, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        return shared | sums
+
+    def _rayleigh_ritz(self, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        """Against the basis's own Gram matrix, which rounding keeps from being the identity."""
+        whiten = np.linalg.inv(np.linalg.cholesky(shared["gram"]))
+        values, vectors = np.linalg.eigh(whiten @ sums["second"] @ whiten.T)
+        values, ritz = values[::-1], whiten.T @ vectors[:, ::-1]
+        values = np.where(values > _ROUNDING / 100 * values[0], values, 0)
+        signs = np.where(np.diag(ritz) < 0, -1, 1)
+        return shared | {"eigenvalues": values, "ritz": ritz * signs, "score_sums": sums["first"]}
+
+    def _judge(self, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        """Settled once each vector in use, and one more, is an eigenvector within the tolerance."""
+        values = shared["eigenvalues"]
+        squares = max(shared["squares"], values.sum())
+        singular = np.sqrt(np.append(values, np.zeros(self.rank))[: self.rank])
+        sizes = self.shape[self.samples], self.shape[self.features]
+        fitted = self.solution.fit(Spectrum(singular, squares, *sizes, self.scale))
+        needed = min(np.count_nonzero(fitted.lengths[0]) + 1, self.rank)
+        allowed = self.tolerance / 100 * values + _ROUNDING * (values[0] + shared["mean_squares"])
+        return shared | {
+            "gram": sums["gram"],
+            "loading_sums": sums["first"],
+            "settled": bool((np.sqrt(sums["misfit"]) <= allowed)[:needed].all()),
+            "singular": singular,
+            "lengths": np.array(fitted.lengths),
+            "variances": np.array(fitted.variances or ()),
+            "noise_sd": self.scale * math.sqrt(fitted.noise_variance),
+            "objective": fitted.objective - math.prod(sizes) * math.log(self.scale),
+        }
+
+    def watch(self, shared: Shared, rows: Rows, cells: Array) -> dict[str, Any]:
+        return {"noise_sd": shared["noise_sd"], "objective": shared["objective"]}
+
+    def score(self, shared: Shared) -> float:
+        return float(shared["objective"])
+
+    def finished(self, shared: Shared) -> bool:
+        return bool(shared["settled"])
+
+    def effective_rank(self, shared: Shared, strengths: Array) -> int:
+        return int(np.count_nonzero(shared["lengths"].prod(axis=0)))
+
+    def total_variance(self, shared: Shared) -> tuple[int, float] | None:
+        cells = max(self.shape[self.samples] - 1, 1) * self.shape[self.features]
+        return self.samples, self.scale**2 * shared["squares"] / cells
+
+    def _turn(self, shared: Shared, mode: int) -> Array:
+        """From a row of "vectors" to the row's factors."""
+        lengths, singular = shared["lengths"][int(mode != self.samples)], shared["singular"]
+        if mode == self.samples:
+            lengths = np.divide(lengths, singular, np.zeros(self.rank), where=singular > 0)
+        ritz = np.pad(shared["ritz"], [(0, 0), (0, self.rank)])
+        return ritz[:, : self.rank] * lengths
+
+    def report_rows(self, rows: Rows, shared: Shared, mode: int) -> dict[str, Array]:
+        report = {"factors": rows["vectors"][:, : self.width] @ self._turn(shared, mode)}
+        if self.centres:
+            report["bias"] = (self.centre + self.scale * rows["bias"]) * (mode == self.features)
+        if len(shared["variances"]):
+            variances = shared["variances"][int(mode != self.samples)]
+            report["variance"] = np.tile(variances, (len(rows["bias"]), 1))
+        return report
+
+    def recover_rows(self, report: Rows, shared: Shared, mode: int, rows: Rows) -> None:
+        rows["vectors"][:, : self.width] = report["factors"] @ np.linalg.pinv(
+            self._turn(shared, mode)
+        )
+        if self.centres and mode == self.features:
+            rows["bias"][:] = (report["bias"] - self.centre) / self.scale
+
+    def report_shared(self, shared: Shared) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """A new row is like those of its mode."""
+        modes = []
+        for mode, size in enumerate(self.shape):
+            own = int(mode != self.samples)
+            mean = shared["loading_sums" if own else "score_sums"] @ self._turn(shared, mode) / size
+            variances = shared["lengths"][own] ** 2 / size
+            variances = variances + (shared["variances"][own] if len(shared["variances"]) else 0)
+            prior = {
+                "prior_mean": mean,
+                "prior_covariance": np.diag(variances) - np.outer(mean, mean),
+            }
+            if self.centres:
+                level = shared["mean_sum"] / size
+                spread = max(shared["mean_squares"] / math.prod(self.shape) - level**2, 0.0)
+                prior["bias_prior_mean"] = own * (self.centre + self.scale * level)
+                prior["bias_prior_variance"] = own * self.scale**2 * spread
+            modes.append(prior)
+        return {"intercept": 0.0, "noise_sd": shared["noise_sd"]}, modes
+
+    def draw_scalars(
+        self, shared: Shared, draws: int, rng: np.random.Generator
+    ) -> dict[str, Array]:
+        return {name: np.full(draws, x) for name, x in self.report_shared(shared)[0].items()}
+
+
+class _Additive(ABC):
+    """An update whose statistics, a line for each row, add up over the pieces of a row."""
+
+    def lines(self, rows: Rows, entries: Entries) -> Array:
+        return times_dense(entries.indptr, entries.others[:, 0], entries.value, rows["vectors"])
+
+    @abstractmethod
+    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums: ...
+
+    def piece(self, rows: Rows, span: Span, entries: Entries) -> Array:
+        return self.lines(rows, entries)
+
+    def block(self, rows: Rows, span: Span, entries: Entries) -> Sums:
+        return self.split_row(rows, span, self.lines(rows, entries))
+
+
+@dataclass(frozen=True)
+class _Means(_Additive):
+    """The features' means and the sum of squares about them, and a random basis."""
+
+    model: SubspaceModel
+    key: np.uint64
+
+    def lines(self, rows: Rows, entries: Entries) -> Array:
+        return np.column_stack([row_totals(entries.indptr, entries.value**p) for p in (1, 2)])
+
+    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        model, count = self.model, self.model.shape[self.model.samples]
+        means = rows["bias"][span.in_table] = statistics[:, 0] / count * model.centres
+        basis = keyed_normals(self.key, span, model.width)
+        rows["next"][span.in_table, : model.width] = basis
+        return {
+            "mean_sum": means.sum(),
+            "mean_squares": count * means @ means,
+            "squares": np.maximum(statistics[:, 1] - count * means**2, 0).sum(),
+            "gram": basis.T @ basis,
+        }
+
+
+@dataclass(frozen=True)
+class _Scores(_Additive):
+    model: SubspaceModel
+    shared: Shared
+
+    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        scores = statistics[:, : self.model.width] - self.shared["mean_scores"]
+        rows["vectors"][span.in_table, : self.model.width] = scores
+        return {"first": scores.sum(axis=0), "second": scores.T @ scores}
+
+
+@dataclass(frozen=True)
+class _Images(_Additive):
+    """XᵀX times the Ritz vectors. A shift too small to matter keeps those of zero independent."""
+
+    model: SubspaceModel
+    shared: Shared
+
+    def images(self, rows: Rows, span: Span, statistics: Array) -> Array:
+        means = np.outer(rows["bias"][span.in_table], self.shared["score_sums"])
+        return (statistics[:, : self.model.width] - means) @ self.shared["ritz"]
+
+    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        values, basis = (
+            self.shared["eigenvalues"],
+            rows["vectors"][span.in_table, : self.model.width],
+        )
+        images, vectors = self.images(rows, span, statistics), basis @ self.shared["ritz"]
+        misfit = ((images - values * vectors) ** 2).sum(axis=0)
+        images += (_ROUNDING * (values[0] + self.shared["mean_squares"]) or 1.0) * vectors
+        rows["next"][span.in_table, : self.model.width] = images
+        return {"gram": images.T @ images, "misfit": misfit, "first": basis.sum(axis=0)}
+
+
+class _NewFeatures(_Images):
+    """The loadings that the samples' scores give them."""
+
+    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        values, images = self.shared["eigenvalues"], self.images(rows, span, statistics)
+        vectors = np.divide(images, values, np.zeros_like(images), where=values > 0)
+        rows["vectors"][span.in_table, : self.model.width] = vectors @ np.linalg.inv(
+            self.shared["ritz"]
+        )
+        return {}

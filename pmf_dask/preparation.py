@@ -1,0 +1,71 @@
+"""What a preset needs to know of a data set beyond its manifest: units, weights and features."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pmf_dask.errors import InputError, unknown_name
+from pmf_dask.models.catalogue import PRESETS
+from pmf_dask.models.protocol import DataFacts
+from pmf_dask.models.request import Request
+from pmf_dask.models.spread import Sample, measure
+from pmf_dask.results.side import Side
+from pmf_dask.storage.dataset import DatasetReader, Role
+from pmf_dask.suitability import require_structure
+
+_RUNS, _RUN_ENTRIES = 16, 2**16  # data with no more entries than their product is read whole
+
+
+def prepare(
+    model: str, request: Request, facts: DataFacts, data: DatasetReader, files: Mapping[str, Any]
+) -> tuple[Request, DataFacts, dict[int, Side]]:
+    """`files` has the tables of features, by the name of their mode."""
+    preset, manifest = PRESETS[model], data.manifest
+    require_structure(manifest, model)
+    names = [mode.name for mode in manifest.modes]
+
+    def number(name: str, flag: str) -> int:
+        if name not in names:
+            raise InputError(f"{flag}: {unknown_name('mode', name, names)}")
+        return names.index(name)
+
+    sides = {
+        (mode := number(name, "--side")): Side.read(source, data, mode)
+        for name, source in sorted(files.items())
+    }
+    samples = number(request.settings.samples or names[0], "--set samples")
+    request = replace(request, samples=samples, side={m: own.values for m, own in sides.items()})
+    if manifest.weight_sum is not None:
+        facts = replace(facts, weight=manifest.weight_sum / manifest.training_entries)
+    if preset.robust or preset.feature_means:
+        sample = _sample_rows(data, 1 - samples, request.absent)
+        centre, spread = measure(sample, preset.robust, preset.feature_means)
+        facts = replace(facts, centre=centre, spread=spread)
+    return request, facts, sides
+
+
+def _sample_rows(data: DatasetReader, mode: int, absent: str) -> Sample:
+    """Runs of whole rows, evenly spread over the entries, whatever the blocks are."""
+    degree = data.degree(mode)
+    ends, total = np.cumsum(degree), data.manifest.training_entries
+    chosen = np.full(len(degree), total <= _RUNS * _RUN_ENTRIES)
+    for start in range(0, total, math.ceil(total / _RUNS)):
+        first, last = np.searchsorted(ends, [start, start + _RUN_ENTRIES], side="right")
+        chosen[first : last + 1] = True
+    values, masked = [], np.zeros(len(degree), np.int64)
+    for number, info in enumerate(data.manifest.blocks[mode]):
+        if chosen[info.start : info.stop].any():
+            block = data.block(mode, number)
+            row = np.repeat(np.arange(info.stop - info.start), np.diff(block.indptr))
+            trained = block.role == Role.TRAINING.value
+            values.append(block.value[trained & chosen[info.start + row]])
+            masked[info.start : info.stop] += np.bincount(
+                row[~trained], None, info.stop - info.start
+            )
+    cells = float(math.prod(data.shape) // len(degree)) - masked if absent == "zero" else degree
+    return Sample(np.concatenate(values), degree[chosen], cells[chosen])

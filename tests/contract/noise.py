@@ -1,0 +1,254 @@
+"""Presets with a latent for each entry. Each oracle finds the best q of those for itself."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import optimize, special, stats
+
+from pmf_dask.models import gamma
+from pmf_dask.models.gaussian.markov import MarkovGig
+from pmf_dask.models.gaussian.noise.law import FeatureLaw
+from pmf_dask.models.gaussian.noise.outliers import RelevantOutliers, SpikeOutliers
+from tests.contract.gaussian import covariances_of
+from tests.contract.rows import ScaledOracle, log_gaussian
+
+
+class LatentOracle(ScaledOracle):
+    """A state also has `tail`, the parameter of each feature, if its law has one."""
+
+    settling_sweeps = 60  # the traced ELBO has the latents of the last pass, which lag until then
+
+    @property
+    def law(self):
+        return self.spec.law
+
+    def install(self, state, chain):
+        if isinstance(self.law, FeatureLaw):
+            chain.mode(self.spec.features)["tail"][:] = self.law.tails(state["tail"])
+        super().install(state, chain)
+
+    def read(self, chain):
+        if not isinstance(self.law, FeatureLaw):
+            return super().read(chain)
+        tail = self.law.parameters(chain.mode(self.spec.features)["tail"]).copy()
+        return super().read(chain) | {"tail": tail}
+
+    def _moments(self, chain, cells):
+        """The signal's mean and variance under q."""
+        rank, second, product = self.spec.rank, 1.0, 1.0
+        variance = chain.shared["intercept_variance"]
+        for mode, at in enumerate(cells.T):
+            rows = chain.mode(mode)
+            mean, variance = rows["mean"][at, :rank], variance + rows["bias_variance"][at]
+            second = second * (covariances_of(rows, rank)[at] + mean[:, :, None] * mean[:, None])
+            product = product * mean
+        variance = variance + second.sum(axis=(1, 2)) - product.sum(axis=1) ** 2
+        return self.signal(self.read(chain), cells), variance
+
+
+class MixtureOracle(LatentOracle):
+    """Student noise, or Laplace noise with one scale or with one for each entry."""
+
+    def _adjusted(self, spec):
+        if isinstance(spec.law, MarkovGig):  # its field has a test of its own
+            spec = replace(spec, law=replace(spec.law, coupling=0.0))
+        if spec.method in ("em", "ml"):  # EM needs about 1 / floor sweeps to settle
+            spec = replace(spec, law=replace(spec.law, floor=0.3))
+        return super()._adjusted(spec)
+
+    def draw_prior(self, rng):
+        state = super().draw_prior(rng)
+        if self.law.likelihood == "student":
+            state["tail"] = 2 + rng.exponential(10, self.spec.shape[self.spec.features])
+        return state
+
+    def draw_data(self, state, cells, rng):
+        noise = rng.laplace(size=len(cells))
+        if self.law.likelihood == "student":
+            noise = rng.standard_t(state["tail"][cells[:, -1]])
+        if self.law.likelihood == "laplace-gig":
+            noise /= np.sqrt(rng.wald(100, 1, len(cells)))
+        return self.signal(state, cells) + noise / np.sqrt(self.precisions(state, cells))
+
+    def log_likelihood(self, state, cells, values):
+        """With a scale for each entry it is Laplace's still, which serves as a test function."""
+        root = np.sqrt(self.precisions(state, cells))
+        size = root * np.abs(values - self.signal(state, cells))
+        if self.law.likelihood == "student":
+            degrees = state["tail"][cells[:, -1]]
+            constant = -special.betaln(degrees / 2, 0.5) - np.log(degrees) / 2
+            return (np.log(root) + constant - (degrees + 1) / 2 * np.log1p(size**2 / degrees)).sum()
+        if self.spec.method != "gibbs":
+            floor = self.law.floor
+            size = np.where(
+                size < floor, (size**2 / floor + floor) / 2, size.clip(0, self.law.gross)
+            )
+        return (np.log(root / 2) - size).sum()
+
+    def features(self, state):
+        tail = np.log(state["tail"] - 2) if "tail" in state else np.zeros(1)
+        return [*super().features(state), tail.mean(), np.tanh(tail[-1] - 2) ** 2]
+
+    def _log_data(self, state, chain, cells, values, rng):
+        ratio, (mean, variance) = (
+            self._draw_scales(state, chain, cells, rng),
+            self._moments(chain, cells),
+        )
+        at = self.read(chain)
+        squares = self.precisions(at, cells) * ((values - mean) ** 2 + variance)
+        prior, law = stats.invgamma(1, scale=0.5), stats.invgauss(squares**-0.5)
+        if self.law.likelihood == "student":
+            degrees, excess = at["tail"][cells[:, -1]], at["tail"] - 2
+            prior = stats.gamma(degrees / 2, scale=2 / degrees)
+            law = stats.gamma((degrees + 1) / 2, scale=2 / (degrees + squares))
+            ratio += (stats.expon.logpdf(excess, scale=10) + np.log(excess)).sum()
+        residual = values - self.signal(state, cells)
+        weight = law.rvs(residual.shape, random_state=rng)
+        fit = log_gaussian(residual, weight * self.precisions(state, cells))
+        return ratio + (fit + prior.logpdf(weight) - law.logpdf(weight)).sum(axis=1)
+
+
+class OutlierOracle(LatentOracle):
+    """A state also has `outlier`, a precision, and `tail` or `share`, the chance of one."""
+
+    SHARE, OUTLIER = (2.0, 5.0), (5.0, 40.0)
+
+    def _adjusted(self, spec):
+        self.adds = isinstance(spec.law, SpikeOutliers)
+        if isinstance(spec.law, RelevantOutliers):  # its rule for the noise is no ascent step
+            return replace(spec, fixed_noise_precision=4.0)
+        return replace(
+            spec, law=replace(spec.law, share_prior=self.SHARE, outlier_prior=self.OUTLIER)
+        )
+
+    def draw_prior(self, rng):
+        shares = rng.beta(*self.SHARE, self.spec.shape[-1])
+        own = {"tail": shares} if self.adds else {"share": shares[0]}
+        return super().draw_prior(rng) | own | {"outlier": rng.gamma(5, 1 / 40)}
+
+    def _classes(self, state, cells):
+        """An outlier's chance and precision."""
+        if self.adds:
+            return state["tail"][cells[:, -1]], 1 / (1 / state["noise"] + 1 / state["outlier"])
+        return state["share"], state["outlier"]
+
+    def draw_data(self, state, cells, rng):
+        share, outlying = self._classes(state, cells)
+        precision = np.where(rng.random(len(cells)) < share, outlying, state["noise"])
+        return rng.normal(self.signal(state, cells), precision**-0.5)
+
+    def log_likelihood(self, state, cells, values):
+        (share, outlying), residual = (
+            self._classes(state, cells),
+            values - self.signal(state, cells),
+        )
+        clean = np.log1p(-share) + log_gaussian(residual, state["noise"])
+        return np.logaddexp(clean, np.log(share) + log_gaussian(residual, outlying)).sum()
+
+    def install(self, state, chain):
+        super().install(state, chain)
+        own = {"precision": gamma.fixed(state["outlier"])}
+        if not self.adds:
+            own["log_shares"] = np.log([state["share"], 1 - state["share"]])
+        chain.shared["law"] = chain.shared["law"] | own
+
+    def read(self, chain):
+        law = chain.shared["law"]
+        return super().read(chain) | {"outlier": law["precision"]["mean"], "share": law["typical"]}
+
+    def features(self, state):
+        shares = state["tail"] if self.adds else [state["share"]]
+        return [
+            *super().features(state),
+            np.log(state["outlier"]),
+            np.mean(shares),
+            shares[-1] ** 2,
+        ]
+
+    def _noise_shape(self, chain, cells):
+        return chain.shared["noise"]["shape"]
+
+    def _log_data(self, state, chain, cells, values, rng):
+        (mean, variance), count = self._moments(chain, cells), len(state["noise"])
+        noise, own = chain.shared["noise"], chain.shared["law"]["precision"]
+        law = stats.gamma(own["shape"], scale=own["mean"] / own["shape"])
+        outlier = law.rvs((count, 1), random_state=rng)
+        ratio = (stats.gamma.logpdf(outlier, 5, scale=1 / 40) - law.logpdf(outlier))[:, 0]
+
+        group = cells[:, -1] * self.adds
+        logs = (
+            chain.mode(-1 % len(chain.shape))["tail"]
+            if self.adds
+            else [chain.shared["law"]["log_shares"]]
+        )
+        logs, totals = np.array(logs), np.bincount(group, minlength=len(logs)) + sum(self.SHARE)
+        shapes = np.array(
+            [_beta_shape(log, total) for log, total in zip(logs[:, 0], totals, strict=True)]
+        )
+        law = stats.beta(shapes, totals - shapes)
+        share = law.rvs((count, len(shapes)), random_state=rng)
+        ratio += (stats.beta.logpdf(share, *self.SHARE) - law.logpdf(share)).sum(axis=1)
+
+        error, residual = values - mean, values - self.signal(state, cells)
+        odds, clean = (
+            (logs[:, 0] - logs[:, 1])[group],
+            log_gaussian(residual, state["noise"][:, None]),
+        )
+        if self.adds:
+            joint = noise["mean"] + own["mean"]
+            odds += (own["log_mean"] - np.log(joint) + (noise["mean"] * error) ** 2 / joint) / 2
+            added = rng.normal(noise["mean"] * error / joint, joint**-0.5, residual.shape)
+            outlying = log_gaussian(residual - added, state["noise"][:, None])
+            outlying += log_gaussian(added, outlier) - log_gaussian(
+                added - noise["mean"] * error / joint, joint
+            )
+        else:
+            squares = error**2 + variance
+            odds += (
+                own["log_mean"] - noise["log_mean"] + (noise["mean"] - own["mean"]) * squares
+            ) / 2
+            outlying = log_gaussian(residual, outlier)
+        terms = np.where(
+            rng.random(residual.shape) < special.expit(odds),
+            outlying + np.log(share[:, group]) - special.log_expit(odds),
+            clean + np.log1p(-share[:, group]) - special.log_expit(-odds),
+        )
+        return ratio + terms.sum(axis=1)
+
+
+class BinaryOracle(LatentOracle):
+    @staticmethod
+    def planted(preset, cells, shape, rng):
+        factors = [rng.normal(0, 1.6, (size, 2)) for size in shape]
+        signal = np.prod([f[i] for f, i in zip(factors, cells.T, strict=True)], axis=0).sum(axis=1)
+        chance = special.expit(signal)
+        return (rng.random(len(cells)) < chance).astype(float), chance
+
+    def _log_link(self, signal):
+        return (special.log_expit if self.law.likelihood == "logistic" else special.log_ndtr)(
+            signal
+        )
+
+    def draw_data(self, state, cells, rng):
+        return 1.0 * (np.log(rng.random(len(cells))) < self._log_link(self.signal(state, cells)))
+
+    def log_likelihood(self, state, cells, values):
+        return self._log_link((2 * values - 1) * self.signal(state, cells)).sum(axis=-1)
+
+    def _log_data(self, state, chain, cells, values, rng):
+        (mean, variance), signal = self._moments(chain, cells), self.signal(state, cells)
+        sign = 2 * values - 1
+        if self.law.likelihood == "logistic":  # the bound of Jaakkola and Jordan
+            size = np.sqrt(mean**2 + variance)
+            curve = (special.expit(size) - 0.5) / (2 * size) * (signal**2 - size**2)
+            return (special.log_expit(size) + (sign * signal - size) / 2 - curve).sum(axis=1)
+        law = stats.truncnorm(-sign * mean, np.inf, sign * mean)
+        margin = law.rvs(signal.shape, random_state=rng)
+        return (log_gaussian(margin - sign * signal, 1.0) - law.logpdf(margin)).sum(axis=1)
+
+
+def _beta_shape(log_mean, total):
+    """The first shape of the Beta law with this ⟨ln π⟩ and this sum of shapes."""
+    return optimize.brentq(
+        lambda a: special.digamma(a) - special.digamma(total) - log_mean, 1e-3, total
+    )

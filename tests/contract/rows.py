@@ -1,0 +1,217 @@
+"""Gaussian presets whose rows differ in their precision or in their prior mean."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import stats
+
+from pmf_dask.kernels.layout import padded
+from pmf_dask.models.gaussian.constrained import WEIGHTS, Pattern
+from tests.contract.gaussian import GaussianOracle, log_normal, normal_rows
+
+
+class ScaledOracle(GaussianOracle):
+    """A state also has `scale` by mode, which is 1 in a mode that has none."""
+
+    @property
+    def _scaled(self):
+        return self.spec.scales.modes if self.spec.scales else ()
+
+    def _adjusted(self, spec):
+        return replace(spec, scales=spec.scales and replace(spec.scales, shape=5.0))
+
+    def precisions(self, state, cells):
+        precision = np.asarray(state["noise"])[..., None]
+        for mode in self._scaled:
+            precision = precision * state["scale"][mode][..., cells[:, mode]]
+        return precision
+
+    def draw_prior(self, rng):
+        state = super().draw_prior(rng)
+        state["scale"] = {m: rng.gamma(5, 1 / 5, self.spec.shape[m]) for m in self._scaled}
+        for placed in self.priors:
+            for mode in set(placed.modes) & set(self._scaled):
+                rows, mean = _rows_of(state, placed, mode), state["priors"][placed.name][0]
+                rows[:] = mean + (rows - mean) / np.sqrt(state["scale"][mode])[:, None]
+        return state
+
+    def draw_data(self, state, cells, rng):
+        return rng.normal(self.signal(state, cells), self.precisions(state, cells) ** -0.5)
+
+    def log_likelihood(self, state, cells, values):
+        return log_gaussian(values - self.signal(state, cells), self.precisions(state, cells)).sum(
+            -1
+        )
+
+    def install(self, state, chain):
+        for mode in self._scaled:
+            chain.mode(mode)["scale"][:] = state["scale"][mode]
+        super().install(state, chain)
+
+    def read(self, chain):
+        return super().read(chain) | {
+            "scale": {m: chain.mode(m)["scale"].copy() for m in self._scaled}
+        }
+
+    def features(self, state):
+        found = super().features(state)
+        for mode, scale in state["scale"].items():
+            size = np.log(np.sum(state["factors"][mode][-1] ** 2))
+            found += [np.log(scale).mean(), np.log(scale[-1]) ** 2, np.log(scale[-1]) * size]
+        return found
+
+    def _log_data(self, state, chain, cells, values, rng):
+        return self._draw_scales(state, chain, cells, rng) + self.log_likelihood(
+            state, cells, values
+        )
+
+    def _draw_scales(self, state, chain, cells, rng):
+        """Under the structured q the rows, already drawn at ⟨α⟩, are then widened to match."""
+        state["scale"], ratio, rank = {}, 0.0, self.spec.rank
+        for mode in self._scaled:
+            rows, size, joint = (
+                chain.mode(mode),
+                self.spec.unknowns(mode),
+                self.spec.scales.structured,
+            )
+            counts = np.bincount(cells[:, mode], minlength=len(rows["scale"]))
+            shape = 5 + (counts + size * (not joint)) / 2
+            law = stats.gamma(shape, scale=rows["scale"] / shape)
+            drawn = state["scale"][mode] = law.rvs(state["bias"][mode].shape, random_state=rng)
+            ratio += (stats.gamma.logpdf(drawn, 5, scale=0.2) - law.logpdf(drawn)).sum(axis=1)
+            if joint:
+                width, mean = np.sqrt(rows["scale"] / drawn), rows["mean"][:, :rank]
+                state["factors"][mode] = mean + width[..., None] * (state["factors"][mode] - mean)
+                state["bias"][mode] = rows["bias"] + width * (state["bias"][mode] - rows["bias"])
+                ratio += size * np.log(width).sum(axis=1)
+        return ratio
+
+    def _log_rows(self, state, placed, mean, precision):
+        if placed.modes[0] not in self._scaled:
+            return super()._log_rows(state, placed, mean, precision)
+        rows, scale = _rows_of(state, placed, placed.modes[0]), state["scale"][placed.modes[0]]
+        standard = (rows - mean[..., None, :]) * np.sqrt(scale)[..., None]
+        return (
+            log_normal(standard, 0 * mean, precision) + rows.shape[-1] * np.log(scale).sum(-1) / 2
+        )
+
+
+class WeightedOracle(ScaledOracle):
+    def weights(self, cells, values):
+        """An absent zero weighs 1."""
+        return np.where(values == 0, 1, 0.5 + cells.sum(axis=1) % 3)
+
+    def log_likelihood(self, state, cells, values):
+        precisions = state["noise"] * self.weights(cells, values)
+        return log_gaussian(values - self.signal(state, cells), precisions).sum()
+
+
+class SideOracle(GaussianOracle):
+    """A state also has `side`: (weights, ridge) for each prior of the described mode."""
+
+    def _adjusted(self, spec):
+        ((self.mode, self.design),) = spec.designs.items()
+        self.is_pattern = isinstance(self.design, Pattern)
+        return spec
+
+    @property
+    def _described(self):
+        return [placed for placed in self.priors if placed.modes == (self.mode,)]
+
+    def _features(self):
+        if not self.is_pattern:
+            return self.design.turned
+        pattern = np.zeros(self.spec.shape)
+        pattern[tuple(self.entries.T)] = 1
+        return pattern / np.maximum(pattern.sum(axis=1, keepdims=True), 1)
+
+    def draw_prior(self, rng):
+        state, features = super().draw_prior(rng) | {"side": {}}, self._features()
+        for placed in self._described:
+            (mean, precision), ridge = state["priors"][placed.name], rng.gamma(5, 1 / 5)
+            weights = normal_rows(0 * mean, ridge * precision, features.shape[1], rng)
+            _rows_of(state, placed, self.mode)[:] += features @ weights
+            state["side"][placed.name] = weights, ridge
+        return state
+
+    def install(self, state, chain):
+        super().install(state, chain)
+        for name, (weights, ridge) in state["side"].items():
+            energy = np.vdot(weights @ state["priors"][name][1], weights)
+            chain.shared[name] |= {"weights": weights, "ridge": ridge, "weight_energy": energy}
+        if self.is_pattern:
+            weights = np.hstack([weights for weights, _ in state["side"].values()])
+            spare = padded(weights.shape[1]) - weights.shape[1]
+            chain.shared[WEIGHTS] = np.pad(weights, [(0, 0), (0, spare)])
+
+    def read(self, chain):
+        side = {}
+        for placed in self._described:
+            own, at = chain.shared[placed.name], placed.coordinates(self.spec.rank)
+            weights = chain.shared[WEIGHTS][:, at] if self.is_pattern else own["weights"]
+            side[placed.name] = weights, own["ridge"]
+        return super().read(chain) | {"side": side}
+
+    def features(self, state):
+        found = super().features(state)
+        for placed in self._described:
+            (weights, ridge), (mean, precision) = (
+                state["side"][placed.name],
+                state["priors"][placed.name],
+            )
+            own = _rows_of(state, placed, self.mode) - mean - self._features() @ weights
+            found += [np.log(ridge), np.tanh(weights[-1, 0]), np.vdot(own @ precision, own)]
+            found += [ridge * np.vdot(weights @ precision, weights)]
+        return found
+
+    def point_parameters(self, chain):
+        own = [(chain.shared[WEIGHTS][:, : self.spec.rank + 1], False)] if self.is_pattern else []
+        return super().point_parameters(chain) + own
+
+    def point_objective(self, chain, cells, values):
+        total, state = super().point_objective(chain, cells, values), self.read(chain)
+        for name, (weights, ridge) in state["side"].items() if self.is_pattern else ():
+            total -= ridge * np.vdot(weights @ state["priors"][name][1], weights) / 2
+        return total
+
+    def held_constant(self, chain, cells):
+        """The offsets' own energy is in the priors' penalties, and in the point objective too."""
+        total, state = super().held_constant(chain, cells), self.read(chain)
+        for name, (weights, _) in () if self.is_pattern else state["side"].items():
+            offsets = self._features() @ weights
+            total += np.vdot(offsets @ state["priors"][name][1], offsets) / 2
+        return total
+
+    def _draw_hyperparameters(self, placed, state, chain, count, rng):
+        mean, precision, ratio = super()._draw_hyperparameters(placed, state, chain, count, rng)
+        if placed not in self._described:
+            return mean, precision, ratio
+        q, zero = chain.shared[placed.name], 0 * mean
+        shape = 5 + q["weights"].size / 2
+        law = stats.gamma(shape, scale=q["ridge"] / shape)
+        ridge, ridged = (
+            law.rvs(count, random_state=rng),
+            (self._features() ** 2).sum(0) + q["ridge"],
+        )
+        root = np.linalg.cholesky(np.linalg.inv(precision))
+        noise = rng.normal(size=(count, *q["weights"].shape)) @ root.swapaxes(1, 2)
+        weights = q["weights"] + noise / np.sqrt(ridged)[:, None]
+        ratio += stats.gamma.logpdf(ridge, 5, scale=0.2) - law.logpdf(ridge)
+        ratio += log_normal(weights, zero, ridge[:, None, None] * precision)
+        ratio -= log_normal(noise, zero, precision) + mean.shape[1] * np.log(ridged).sum() / 2
+        state.setdefault("side", {})[placed.name] = weights, ridge
+        return mean, precision, ratio
+
+    def _log_rows(self, state, placed, mean, precision):
+        if placed not in self._described:
+            return super()._log_rows(state, placed, mean, precision)
+        offsets = self._features() @ state["side"][placed.name][0]
+        return log_normal(_rows_of(state, placed, self.mode) - offsets, mean, precision)
+
+
+def log_gaussian(residual, precision):
+    return (np.log(precision / (2 * np.pi)) - precision * residual**2) / 2
+
+
+def _rows_of(state, placed, mode):
+    return state["bias"][mode][..., None] if placed.on_bias else state["factors"][mode]

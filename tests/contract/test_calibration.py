@@ -1,0 +1,38 @@
+"""A Gibbs chain reaches the posterior."""
+
+import os
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests.contract.cases import ORACLES, all_cells, cases
+from tests.contract.counts import CountOracle
+from tests.contract.gaussian import GaussianOracle
+from tests.contract.test_samplers import SHAPE, tiny_chain, tiny_problem
+
+PROBLEMS = 500
+# Presets with latents, scales or side priors take a minute each for that many, so by default they
+# get fewer. Set this variable after a change to one of them.
+SLOWER_PROBLEMS = PROBLEMS if os.environ.get("FULL_CALIBRATION") else 100
+
+
+@pytest.mark.parametrize(("preset", "method"), cases("gibbs"))
+def test_simulation_based_calibration(preset, method):
+    """The truth ranks uniformly among the draws of a chain that started as the product starts."""
+    (oracle, cells), rng, ranks = tiny_problem(preset), np.random.default_rng(1), []
+    watched = all_cells(SHAPE)[[0, 5, 11]]
+
+    def quantities(state, values):
+        fit = oracle.log_likelihood(state, cells, values)
+        return [oracle.features(state)[0], fit, *oracle.signal(state, watched)]
+
+    is_quick = ORACLES[preset] in (GaussianOracle, CountOracle)
+    for seed in range(PROBLEMS if is_quick else SLOWER_PROBLEMS):
+        truth = oracle.draw_prior(rng)
+        values = oracle.draw_data(truth, cells, rng)
+        chain = tiny_chain(oracle.model, SHAPE, values, seed=seed).sweep(10)
+        draws = [quantities(oracle.read(chain.sweep(2)), values) for _ in range(19)]
+        ranks.append((np.array(draws) < quantities(truth, values)).sum(axis=0))
+    for column in np.transpose(ranks):
+        assert stats.chisquare(np.bincount(column, minlength=20)).pvalue > 1e-3
