@@ -31,6 +31,7 @@ from pmf_dask.run_handle import Run
 from pmf_dask.selection.search import select_rank as select_rank
 from pmf_dask.serving import export as exporting
 from pmf_dask.serving import fold_in as folding
+from pmf_dask.serving import outliers as suspects
 from pmf_dask.serving import recommend as lists
 from pmf_dask.serving.entries import dataset_of
 from pmf_dask.storage.dataset import Dataset, DatasetReader
@@ -145,6 +146,23 @@ def fold_in(
     own, cluster = _split(IngestOptions, options, client, EntryOptions)
     folding.fold_in(RunReader.open(run), entries, mode, Store.at(out), own, cluster, overwrite)
     return Run(out)
+
+
+def outliers(
+    run: Location,
+    out: Location,
+    *,
+    top: int | None = None,
+    dataset: Location | None = None,
+    exact_labels: bool = False,
+    client: Client | None = None,
+    **options: Any,
+) -> int:
+    """Write how suspect each training entry is, and return how many. See `Run.outliers`."""
+    _, cluster = _split(_NoOptions, options, client)
+    reader, file = RunReader.open(run), TableFile(out, suspects.COLUMNS)
+    with cluster as client:
+        return file.write(suspects.outlier_tables(reader, dataset, top, client), exact_labels)
 
 
 def export(run: Location, out: Location) -> dict[str, Any]:

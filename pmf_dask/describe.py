@@ -39,8 +39,8 @@ def run_lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("verdict", summary["verdict"]),
         *(("", reason) for reason in summary["reasons"]),
         *(
-            (key, as_text(summary[key]))
-            for key in ("fold_in", "report", "published")
+            (key.removesuffix("_variance_ratio"), as_text(summary[key]))
+            for key in ("explained_variance_ratio", "fold_in", "report", "published")
             if key in summary
         ),
     ]

@@ -139,6 +139,7 @@ class _Fit:
             summary=summary,
             ends=[chain.state for chain in chains],
             origin=plan.origin(),
+            sides=plan.sides,
         )
 
     def _summary(self, last: Checkpoint) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 from dask.system import CPU_COUNT
@@ -13,8 +14,9 @@ from pmf_dask.blas import one_blas_thread
 from pmf_dask.engine.local import Cells, LocalChain
 from pmf_dask.errors import InputError
 from pmf_dask.kernels.layout import Array
-from pmf_dask.models.catalogue import PRESETS
+from pmf_dask.models.catalogue import PRESETS, Preset
 from pmf_dask.models.protocol import DataFacts, Rows, Shared
+from pmf_dask.models.spread import measure, sample_of
 from pmf_dask.options import FitOptions
 from pmf_dask.plan import settle, unbatched
 from pmf_dask.results.alignment import align, balanced_reference
@@ -33,6 +35,8 @@ class MatrixFit:
     ) -> None:
         request, schedule = settle(options, shape)
         preset, facts = PRESETS[options.model], _facts(shape, cells)
+        if preset.robust or preset.feature_means:
+            facts = _with_spread(facts, preset, cells, request.absent)
         model = preset.build(request, facts)
         self._model = preset.build(unbatched(request), facts)
         self._width, self._seed, self._threads = shape[1], options.seed, threads or CPU_COUNT
@@ -119,6 +123,16 @@ def _facts(shape: tuple[int, int], cells: Cells) -> DataFacts:
         raise InputError("X has nothing but missing or absent cells. Give it at least one value.")
     figures = float(values.mean()), float(values.std()), float(values.max())
     return DataFacts(shape, len(values), len(cells.value) - len(values), *figures)
+
+
+def _with_spread(facts: DataFacts, preset: Preset, cells: Cells, absent: str) -> DataFacts:
+    trained, column = cells.role == Role.TRAINING.value, cells.at[:, _COLUMNS]
+    modelled = facts.shape[_ROWS] - np.bincount(column[~trained], minlength=facts.shape[_COLUMNS])
+    sample = sample_of(
+        column[trained], cells.value[trained], modelled if absent == "zero" else None
+    )
+    centre, spread = measure(sample, preset.robust, preset.feature_means)
+    return replace(facts, centre=centre, spread=spread)
 
 
 def _bases(draws: list[list[Array]], rotates: bool) -> list[list[Array]]:

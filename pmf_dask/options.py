@@ -41,7 +41,7 @@ class FitOptions(BaseModel):
 
     model: str = Field("bpmf", description="A preset. `pmf-dask models` lists them.")
     method: str | None = Field(
-        None, description="gibbs, vb, svi, map, em or multiplicative. By default the preset's own."
+        None, description="Such as gibbs, vb, svi, map or em. By default the preset's own."
     )
     rank: int | None = Field(
         None, ge=1, le=MAX_RANK, description="Components. By default 32, or fewer for small data."
@@ -62,6 +62,9 @@ class FitOptions(BaseModel):
     seed: int = Field(0, ge=0, description="The same seed gives the same bits.")
     init: Text | None = Field(
         None, description="A run to start from. Rows are matched by label, and the rank is its own."
+    )
+    side: Annotated[dict[str, Any], _FROM_PAIRS] = Field(
+        {}, description="For side-mf, a table of a mode's features, each as MODE=FILE."
     )
     set: Annotated[dict[str, Any], _FROM_PAIRS] = Field(
         {}, description="Further settings of the model, each KEY=VALUE."

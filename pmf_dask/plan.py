@@ -14,9 +14,11 @@ from pmf_dask.models.protocol import DataFacts, Model
 from pmf_dask.models.request import Request, Settings
 from pmf_dask.options import FitOptions, validated
 from pmf_dask.parentage import Parent, find_parent
+from pmf_dask.preparation import prepare
+from pmf_dask.results.side import Side
 from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.state import RunState
-from pmf_dask.suitability import require_suitable
+from pmf_dask.suitability import require_absent, require_side, require_suitable
 
 DEFAULT_RANK = 32
 SAMPLER_STOPS = (200, 300, 400, 600, 800, 1200, 1600, 2000)  # where stability is checked
@@ -34,6 +36,7 @@ class Plan:
     facts: DataFacts
     recipe: dict[str, Any]  # equal recipes give equal runs
     parent: Parent | None
+    sides: dict[int, Side]
 
     def origin(self) -> dict[str, Any]:
         """What `model_of` needs. Arrays are left out."""
@@ -72,12 +75,8 @@ def check(options: FitOptions) -> tuple[str, Settings]:
             f"{' or '.join(preset.methods)}"
             + (f", or a model that has it: {', '.join(others)}." if others else ".")
         )
-    if options.absent not in (None, *preset.absents):
-        others = [name for name, other in PRESETS.items() if options.absent in other.absents]
-        raise InputError(
-            f"The model {options.model} cannot take --absent {options.absent}. Use --absent "
-            f"{preset.absents[0]}, or a model that can: {', '.join(others)}."
-        )
+    require_absent(options.model, options.absent)
+    require_side(options.model, bool(options.side))
     keys = preset.setting_names(method)
     for key in options.set:
         if key not in keys:
@@ -134,9 +133,12 @@ def make_plan(options: FitOptions, reader: DatasetReader) -> Plan:
     }
     if parent:
         recipe["init"] = parent.digest
+    request, facts, sides = prepare(options.model, request, facts, reader, options.side)
+    if sides:
+        recipe["side"] = {data.modes[mode].name: side.digest() for mode, side in sides.items()}
     model = preset.build(request, facts)
     require_suitable(reader, model.domain, options.model, method)
-    return Plan(model, schedule, method in SAMPLERS, request, facts, recipe, parent)
+    return Plan(model, schedule, method in SAMPLERS, request, facts, recipe, parent, sides)
 
 
 def _schedule(options: FitOptions, method: str, settings: Settings) -> Schedule:

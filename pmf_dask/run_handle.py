@@ -10,6 +10,7 @@ import pyarrow as pa
 from pmf_dask.describe import run_lines
 from pmf_dask.options import RecommendOptions, validated
 from pmf_dask.results.predict import predict_tables
+from pmf_dask.serving.outliers import outlier_tables
 from pmf_dask.serving.recommend import recommend_tables
 from pmf_dask.storage.arrays import zarr_store
 from pmf_dask.storage.run import RunReader
@@ -82,6 +83,19 @@ class Run:
         own = validated(RecommendOptions, options | {"top": top})
         tables = recommend_tables(self._reader, own, for_, candidates, client)
         return pa.concat_tables(tables).to_pandas()
+
+    def outliers(
+        self,
+        *,
+        top: int | None = None,
+        dataset: Location | None = None,
+        client: Client | None = None,
+    ) -> pd.DataFrame:
+        """Each training entry with its fitted value and a score; higher is more suspect.
+
+        `top` keeps only that many, the most suspect first. Give `dataset` if it has moved.
+        """
+        return pa.concat_tables(outlier_tables(self._reader, dataset, top, client)).to_pandas()
 
     def to_datatree(self) -> xr.DataTree:
         """The stored posterior, traces, factors and diagnostics. Arrays are read when used."""

@@ -71,6 +71,7 @@ def test_the_tables_of_presets_and_settings_match_the_catalogue():
     for name, preset in PRESETS.items():
         row = by_name[ALIASES.get(name, name)]
         assert row[-2:] == [", ".join(preset.methods), ", ".join(preset.absents)]
+        assert row[-3] == ", ".join(sorted(set(preset.settings) - {"dtype"}))
     assert by_name.keys() >= Settings.model_fields.keys()
 
 
@@ -82,6 +83,6 @@ def test_links_lead_somewhere():
 
 def test_the_public_names():
     verbs = {"fit", "ingest", "memory_plan", "open_run", "predict", "run", "select_rank", "verify"}
-    verbs |= {"export", "fold_in", "publish", "recommend", "report"}
+    verbs |= {"export", "fold_in", "outliers", "publish", "recommend", "report"}
     assert set(pmf.__all__) == verbs | {"Dataset", "Run", "FitError", "GateError", "InputError"}
     assert all(callable(getattr(pmf, name)) for name in pmf.__all__)

@@ -13,7 +13,7 @@ CASES = [
     pytest.param(name, method, marks=() if (name, method) in QUICK else pytest.mark.slow)
     for name, preset in PRESETS.items()
     for method in preset.methods
-    if name not in ALIASES
+    if name not in ALIASES and method != "closed-form"  # that one cannot hide a cell
 ]
 
 
@@ -40,7 +40,14 @@ def test_everything_after_a_fit(model, method, client, tmp_path):
     old, new = frame[frame.user < USERS], frame[frame.user >= USERS]
     options = {"model": model, "method": method, "chains": 1} | here
     options |= {"set": {"draws": 10}} if method in SAMPLERS else {}
-    data = pmf.ingest(old.iloc[:, :3], tmp_path / "data", **here)
+    if PRESETS[model].side:
+        options["side"] = {"item": pd.DataFrame({"item": range(ITEMS), "age": range(ITEMS)})}
+
+    def ingest(rows, name):
+        weight = "trust" if model == "weighted-mf" else None
+        return pmf.ingest(rows.iloc[:, :3].assign(trust=2), tmp_path / name, weight=weight, **here)
+
+    data = ingest(old, "data")
     run = pmf.fit(data, tmp_path / "run", rank=3, sweeps=60, **options)
 
     def assert_knows_tastes(run, rows, **ranking):
@@ -59,7 +66,7 @@ def test_everything_after_a_fit(model, method, client, tmp_path):
     assert_knows_tastes(folded, new)
     assert pmf.verify(folded, **here)["kind"] == "run"
 
-    grown = pmf.ingest(frame[frame.user > 1].iloc[:, :3], tmp_path / "grown", **here)
+    grown = ingest(frame[frame.user > 1], "grown")
     warm = pmf.fit(grown, tmp_path / "warm", init=run, sweeps=4, **options)
     assert warm.summary()["init"]["matched"] == [USERS - 2, ITEMS]
     assert_knows_tastes(warm, frame[frame.user > 1])

@@ -11,6 +11,7 @@ from pmf_dask.cli.printing import show
 from pmf_dask.options import ClusterOptions, EntryOptions, RecommendOptions
 
 TableOut = Annotated[str, typer.Option(help="A .parquet or .csv file.")]
+MovedDataset = Annotated[str | None, typer.Option(help="The run's data set, if it has moved.")]
 ExactLabels = Annotated[
     bool, typer.Option("--exact-labels", help="In CSV, leave formula-like labels unguarded.")
 ]
@@ -86,6 +87,26 @@ def fold_in(
 
 
 @app.command()
+@with_flags(ClusterOptions)
+def outliers(
+    run: RunPath,
+    out: TableOut,
+    top: Annotated[
+        int | None, typer.Option(help="List only this many, the most suspect first.")
+    ] = None,
+    dataset: MovedDataset = None,
+    exact_labels: ExactLabels = False,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Score how suspect each training entry is."""
+    rows = pmf.outliers(
+        run, out, top=top, dataset=dataset, exact_labels=exact_labels, **given(options)
+    )
+    show({"out": out, "rows": rows}, as_json)
+
+
+@app.command()
 def export(
     run: RunPath, out: Annotated[str, typer.Option(help="A folder.")], as_json: Json = False
 ) -> None:
@@ -98,9 +119,7 @@ def export(
 def report(
     run: RunPath,
     out: Annotated[str, typer.Option(help="An .html file.")],
-    dataset: Annotated[
-        str | None, typer.Option(help="The run's data set, if it has moved.")
-    ] = None,
+    dataset: MovedDataset = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:

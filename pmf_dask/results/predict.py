@@ -15,6 +15,7 @@ from pmf_dask.ingestion.cells import read_cells
 from pmf_dask.ingestion.sources import Source
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models import predictive
+from pmf_dask.results.side import positions_in
 from pmf_dask.results.signal import signal_at, trained_positions
 from pmf_dask.results.tasks import map_in_order
 from pmf_dask.storage.labels import Labels, is_text, label_text, one_array
@@ -47,9 +48,9 @@ def predict_tables(
     def positions() -> Iterator[Array]:
         seen = 0
         for table in _batches(tables):
-            found = [own.positions(c) for own, c in zip(run.labels, table.columns, strict=True)]
+            found = [positions_in(run, mode, column) for mode, column in enumerate(table.columns)]
             index = trained_positions(run, np.column_stack(found))
-            known = (index >= 0).all(axis=1)
+            known = (index != -1).all(axis=1)
             if unknown == "error" and not known.all():
                 raise _unknown_label(table, index, seen)
             seen += len(table)
@@ -67,7 +68,7 @@ def predict_tables(
 
 def _predict(run: RunReader, level: float, index: Array) -> dict[str, Array]:
     columns = predictive.PREDICTIVES[run.manifest.likelihood].columns(signal_at(run, index), level)
-    return columns | {"known": index.min(axis=1) >= 0}
+    return columns | {"known": (index != -1).all(axis=1)}
 
 
 def typed_labels(modes: list[Labels], read: Callable[[], Iterator[pa.Table]]) -> Iterator[pa.Table]:
@@ -109,7 +110,7 @@ def _batches(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
 
 
 def _unknown_label(table: pa.Table, index: Array, seen: int) -> InputError:
-    cell, mode = map(int, np.argwhere(index < 0)[0])
+    cell, mode = map(int, np.argwhere(index == -1)[0])
     return InputError(
         f"Cell {seen + cell + 1} has the {table.column_names[mode]} {table[mode][cell].as_py()!r}, "
         "which training never saw. Use --unknown prior or --unknown drop to go on."

@@ -13,12 +13,14 @@ from pmf_dask.diagnostics import heldout, theory
 from pmf_dask.diagnostics.convergence import PREDICTION, Convergence
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.predictive import PREDICTIVES
-from pmf_dask.models.protocol import Model
+from pmf_dask.models.protocol import HasSideWeights, Model
 from pmf_dask.results.alignment import strengths
 from pmf_dask.results.factors import COMPONENTS, RowWriter, write_draws, write_state
+from pmf_dask.results.side import Side
 from pmf_dask.results.signal import heldout_signal
 from pmf_dask.results.state import keep_chains, keep_draws
 from pmf_dask.results.tasks import map_in_order
+from pmf_dask.results.variance import NO_COMPONENTS, explained_variance
 from pmf_dask.storage.arrays import write_array
 from pmf_dask.storage.checkpoints import CHUNK_ROWS, Snapshot, read_rows
 from pmf_dask.storage.dataset import DatasetReader
@@ -50,6 +52,7 @@ class Outcome:
     summary: dict[str, Any]
     ends: list[Snapshot]  # each chain's last state
     origin: dict[str, Any]  # what the model was built from
+    sides: dict[int, Side]
 
 
 class RunWriter:
@@ -78,10 +81,11 @@ class RunWriter:
         strength = strengths(seconds, self.model.rotates)
         self._write_modes()
         self._write_globals()
+        self._write_sides()
         self._write_traces()
         self._write_diagnostics(strength)
         effective_rank = self.model.effective_rank(self.shared[0][-1], strength)
-        figures = self._write_theory(effective_rank)
+        figures = self._write_theory(effective_rank) | self._write_variance(strength)
         manifest = layout.model_copy(update={"checksums": self.checksums})
         score = partial(_score_part, RunReader(self.out, manifest), self.data)
         parts = range(len(self.data.manifest.heldout_checksums))
@@ -91,7 +95,7 @@ class RunWriter:
             | {
                 "effective_rank": effective_rank,
                 "verdict": outcome.convergence.verdict,
-                "reasons": outcome.convergence.reasons,
+                "reasons": outcome.convergence.reasons + [NO_COMPONENTS] * (effective_rank == 0),
                 "diagnostics": {
                     name: value if math.isfinite(value) else None
                     for name, value in outcome.convergence.figures.items()
@@ -178,6 +182,20 @@ class RunWriter:
         whole, modes = self.model.report_shared(shared)
         pairs = zip(self.data.manifest.modes, modes, strict=True)
         return whole | {f"{info.name}_{k}": v for info, own in pairs for k, v in own.items()}
+
+    def _write_sides(self) -> None:
+        for mode, side in self.outcome.sides.items():
+            assert isinstance(self.model, HasSideWeights)
+            weights = [[self.model.report_side(s, mode) for s in chain] for chain in self.shared]
+            name = self.data.manifest.modes[mode].name
+            for array in side.arrays(name, np.array(weights, np.float32), self.outcome.sampled):
+                self._put(*array)
+
+    def _write_variance(self, strength: Array) -> dict[str, Any]:
+        found = explained_variance(self.model, self.shared[0][-1], strength, self.data.shape)
+        for name, values in found.items():
+            self._put(f"diagnostics/{name}", values, "component")
+        return {name: values.tolist() for name, values in found.items()}
 
     def _write_traces(self) -> None:
         traces, warmup = self.outcome.traces, self.outcome.warmup

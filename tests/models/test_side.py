@@ -1,0 +1,86 @@
+"""Features, and the pattern of entries, say what a row's few entries cannot."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pmf_dask as pmf
+from tests.harness import fitted, matrix_chain
+from tests.models.planted import rms
+from tests.runs import summary_of
+
+KNOWN = 80  # items with ratings
+
+
+@pytest.fixture(scope="module")
+def planted():
+    """Ratings of the known items, all cells of the others with their signal, and the features."""
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(100, 4))
+    items = features @ rng.normal(size=(4, 3)) / 2 + 0.1 * rng.normal(size=(100, 3))
+    signal = 50 + 10 * (rng.normal(size=(70, 2)) @ items[:, :2].T + items[:, 2])
+    user, item = np.indices(signal.shape).reshape(2, -1)
+    cells = pd.DataFrame(
+        {"user": user, "item": item + 1000, "rating": rng.normal(signal, 2).ravel()}
+    )
+    cells["signal"] = signal.ravel()
+    table = pd.DataFrame(features * [1, 1e3, 1e-3, 1] + 7, columns=list("abcd"))
+    table.insert(0, "item", range(1000, 1100))
+    return cells[(item < KNOWN) & (rng.random(len(item)) < 0.5)], cells[item >= KNOWN], table
+
+
+@pytest.mark.parametrize("method", ["gibbs", "vb", "map"])
+def test_rows_known_only_by_their_features_are_predicted(fit, planted, method):
+    ratings, cold, table = planted
+    options = {"method": method, "rank": 4, "sweeps": 80, "chains": 1}
+    run = fit(ratings, model="side-mf", side={"item": table[::-1]}, **options)
+    found = run.predict(cold, unknown="error")
+    assert rms(found["mean"] - cold["signal"].to_numpy()) < 0.3 * cold["signal"].std()
+    assert (
+        np.mean(
+            cold["rating"].to_numpy().clip(found["lower"], found["upper"])
+            == cold["rating"].to_numpy()
+        )
+        > 0.8
+    )
+    stranger = run.predict(pd.DataFrame({"user": [0, 0], "item": [5, 1090]}))
+    assert stranger["known"].tolist() == [False, True]
+    assert stranger["mean"][1] == pytest.approx(found["mean"][10])
+    assert run.to_datatree()["factors/item_feature"].values.tolist() == list("abcd")
+
+
+def test_the_flag_reads_a_file_whose_content_names_the_run(client, planted, tmp_path):
+    ratings, _, table = planted
+    data, file = pmf.ingest(ratings, tmp_path / "data", client=client), tmp_path / "items.csv"
+    table.to_csv(file, index=False)
+    flags = "--model", "side-mf", "--side", f"item={file}", "--method", "vb", "--sweeps", 4
+    assert summary_of("fit", data.__fspath__(), "--out", tmp_path / "run", *flags)["sweeps"] == 4
+    options = {"model": "side-mf", "side": {"item": file}, "method": "vb", "sweeps": 4}
+    assert pmf.fit(data, tmp_path / "run", client=client, **options).summary()["sweeps"] == 4
+    table.assign(a=table["b"]).to_csv(file, index=False)
+    with pytest.raises(pmf.InputError, match="side"):
+        pmf.fit(data, tmp_path / "run", client=client, **options)
+
+
+def test_features_that_cannot_be_used_are_refused(fit, client, planted, tmp_path):
+    ratings, _, table = planted
+    data = pmf.ingest(ratings, tmp_path / "data", client=client)
+    for options, message in [
+        ({"model": "side-mf"}, "--side MODE=FILE"),
+        ({"model": "bpmf", "side": {"item": table}}, "--model side-mf"),
+        ({"model": "side-mf", "side": {"film": table}}, "film.*item"),
+        ({"model": "side-mf", "side": {"user": table}}, "none of them"),
+    ]:
+        with pytest.raises(pmf.InputError, match=message):
+            fit(data, **options)
+
+
+def test_the_pattern_of_entries_predicts_when_rows_choose_what_they_like():
+    rng = np.random.default_rng(0)
+    signal = rng.normal(size=(400, 2)) @ rng.normal(size=(2, 40))
+    chosen = rng.random(signal.shape) < 0.5 / (1 + np.exp(-2 * signal))
+    matrix, errors = np.where(chosen, rng.normal(signal, 2), np.nan), []
+    for preset in ("pmf-constrained", "bpmf"):
+        chain = matrix_chain(preset, "gibbs", matrix, 3).sweep(60)
+        errors.append(rms(np.mean([fitted(chain.sweep()) for _ in range(40)], axis=0) - signal))
+    assert errors[0] < 0.97 * errors[1]
