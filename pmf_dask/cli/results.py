@@ -63,7 +63,7 @@ def recommend(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """List each row's best cells, leaving out those with a training entry."""
+    """List each row's best unseen cells."""
     rows = pmf.recommend(
         run, out, for_=for_, candidates=candidates, exact_labels=exact_labels, **given(options)
     )
@@ -81,7 +81,7 @@ def fold_in(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Make a run for new rows from their entries, without fitting again."""
+    """Make a run for new rows, without fitting again."""
     folded = pmf.fold_in(run, entries, out, mode=mode, overwrite=overwrite, **given(options))
     show(folded.summary(), as_json)
 
@@ -110,7 +110,7 @@ def outliers(
 def export(
     run: RunPath, out: Annotated[str, typer.Option(help="A folder.")], as_json: Json = False
 ) -> None:
-    """Write each mode's aligned factors, with their uncertainty, as Parquet."""
+    """Write the aligned factors and their uncertainty as Parquet."""
     show(pmf.export(run, out), as_json)
 
 

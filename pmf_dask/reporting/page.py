@@ -41,6 +41,7 @@ class PageFile:
             )
 
     def write(self, page: str) -> None:
+        self._folder.make_folder()
         self._folder.put(self._name, page.encode())
 
 

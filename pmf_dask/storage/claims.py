@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,8 +48,7 @@ class Claim:
         if self.is_finished():
             yield None
             return
-        if self._store.is_local:
-            _make_folder(self._store)
+        self._store.make_folder()
         with lease(self._store) as own:
             if self.is_finished():  # by the job that we waited for
                 yield None
@@ -94,15 +92,6 @@ def remove(store: Store) -> None:
     if job_at(store) is not None:
         with lease(store) as own:
             discard(own)
-
-
-def _make_folder(store: Store) -> None:
-    try:
-        os.makedirs(store.url, exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"Cannot make a folder at {store}: {error.strerror}. Choose another --out."
-        ) from error
 
 
 def job_at(store: Store) -> Job | None:

@@ -112,6 +112,16 @@ class Store:
             return LocalStore(self.url, mkdir=create)
         return _bucket(self.url)
 
+    def make_folder(self) -> None:
+        """Writing would too, but this takes a failure for a bad --out. A bucket needs none."""
+        try:
+            if self.is_local:
+                os.makedirs(self.url, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"Cannot make a folder at {self}: {error.strerror}. Choose another --out."
+            ) from error
+
     def require_permit(self) -> None:
         if self.permit and not self.permit.is_valid():
             raise ClaimLostError(

@@ -96,6 +96,8 @@ def test_a_report_needs_no_data_set_and_spares_other_files(fit, page_of, tmp_pat
     shutil.move(tmp_path / "run-data", tmp_path / "moved")
     assert "--dataset" in page_of(run).text
     assert "Biases alone" in page_of(run, dataset=tmp_path / "moved").text
+    with pytest.raises(pmf.InputError, match="Cannot make a folder"):
+        pmf.report(run, tmp_path / "report.html/below.html")
     (tmp_path / "report.html").write_text("<p>mine</p>")
     with pytest.raises(pmf.InputError, match="left alone"):
         page_of(run)
