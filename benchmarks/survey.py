@@ -117,7 +117,7 @@ def metabolite(bench: Bench) -> None:
 
 
 def escalator(bench: Bench) -> None:
-    """Draws escalator.png in the work folder, and escalator-scores.png with its last row alone."""
+    """Draws escalator.png in the work folder, and escalator-scores.png for the manual."""
     from matplotlib.figure import Figure
 
     frames = np.load(bench.shared / "data/escalator/frames.npz")["frames"]
