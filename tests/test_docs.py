@@ -65,7 +65,7 @@ def test_another_scheduler_calls_the_command(library, package, line, tmp_path):
 
 
 def test_the_tables_of_presets_and_settings_match_the_catalogue():
-    text = (ROOT / "docs/models.md").read_text()
+    text = (ROOT / "docs/models.md").read_text().partition("## Measurements")[0]
     rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in text.splitlines()]
     by_name = {row[0]: row for row in rows if row}
     for name, preset in PRESETS.items():

@@ -39,7 +39,7 @@ def problems(preset, method):
                 cells = some_cells(shape, 0.8, rng)
                 values, _ = family.planted(preset, cells, shape, rng)
                 masked = np.arange(len(cells)) % 9 == 0
-                counts = (~masked).sum(), absent, masked.sum()
+                counts = (~masked).sum(), absent, int(masked.sum())
                 rank = 1 if preset in WITHOUT_PRIORS else RANK
                 oracle = family(preset, method, shape, rank, *counts, **settings)
                 dense = np.full(shape, 0.0 if absent == "zero" else np.nan)
