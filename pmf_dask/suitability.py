@@ -97,7 +97,8 @@ def _describe(data: DatasetReader, cell: Array) -> str:
 
 def _cure(summary: ValueSummary, value: float, domain: Domain) -> str:
     if domain == BINARY and value in (-1, 2):
-        return "Recode the values as 0 and 1, as --transform binarize does, or use --model bpmf."
+        model = "bpmf" if min(summary.minimum, value) < 0 else "poisson-nmf"
+        return f"Use --model {model}, or recode the values as --transform binarize does."
     if min(summary.minimum, value) < 0:
         return "Use --model bpmf, or --model gaussian-nmf --method vb for non-negative factors."
     if domain.whole and domain.high > 1:

@@ -123,7 +123,7 @@ def test_four_nights_of_a_scheduled_job(server, tmp_path):
         own["state_type"]
         for own in api.post("/flow_runs/filter", json={"sort": "START_TIME_ASC"}).json()
     ]
-    assert states == ["COMPLETED"] * 3 + ["FAILED"] * 2
+    assert states == ["COMPLETED"] * 3 + ["FAILED"]  # the bad file never reached the server
     artifacts = {own["key"]: own["data"] for own in api.post("/artifacts/filter", json={}).json()}
     assert artifacts["pmf-dask-progress"] == 100
     assert "prediction_r_hat_90" in artifacts["pmf-dask-diagnostics"]

@@ -90,7 +90,7 @@ class CountModel:
     def private_arrays(self) -> set[str]:
         spec = self.spec
         needs_means = spec.method == "gibbs" or spec.absent == "missing" or spec.has_masked_cells
-        return set(self.row_arrays()) - {"typical", "scale", *["mean"] * needs_means}
+        return set(self.row_arrays()) - {"typical", "scale", *(["mean"] if needs_means else [])}
 
     def entries(self, block: RawBlock) -> CountEntries:
         spec = self.spec
