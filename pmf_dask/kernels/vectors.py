@@ -20,6 +20,12 @@ LANES = 8
 _I32 = ir.IntType(32)
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 _BYTES = ir.IntType(8).as_pointer()
+# Three rounds of exchanges between vectors this far apart, each a single instruction on AVX.
+_TRANSPOSITION = [
+    (1, [0, 8, 2, 10, 4, 12, 6, 14], [1, 9, 3, 11, 5, 13, 7, 15]),
+    (2, [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+    (4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
+]
 
 
 class Vector(types.Type):
@@ -155,11 +161,7 @@ def totals(_: Any, vectors: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sums = cgutils.unpack_tuple(builder, args[0])
-        for low, high in (
-            ([0, 8, 2, 10, 4, 12, 6, 14], [1, 9, 3, 11, 5, 13, 7, 15]),
-            ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
-            ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
-        ):
+        for _, low, high in _TRANSPOSITION:
             sums = [
                 builder.fadd(_shuffle(builder, *pair, low), _shuffle(builder, *pair, high))
                 for pair in zip(sums[::2], sums[1::2], strict=True)
@@ -261,19 +263,13 @@ def load_transposed(_: Any, array: Any, offset: Any, stride: Any) -> Any:
     """The eight columns of the 8x8 square whose rows start at offset, offset + stride, ..."""
     vector = Vector(array.dtype)
     columns = types.UniTuple(vector, LANES)
-    # Three rounds of exchanges, each a single instruction on AVX.
-    rounds = [
-        (1, [0, 8, 2, 10, 4, 12, 6, 14], [1, 9, 3, 11, 5, 13, 7, 15]),
-        (2, [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
-        (4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
-    ]
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address, rows = _address(context, builder, signature, args), []
         for _ in range(LANES):
             rows.append(builder.load(builder.bitcast(address, vector.llvm.as_pointer()), align=4))
             address = builder.gep(address, [args[2]])
-        for distance, low, high in rounds:
+        for distance, low, high in _TRANSPOSITION:
             for i in (i for i in range(LANES) if not i & distance):
                 pair = rows[i], rows[i + distance]
                 rows[i] = _shuffle(builder, *pair, low)

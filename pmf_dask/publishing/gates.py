@@ -82,16 +82,10 @@ def _over(
 
 
 def _squared_errors(run: RunReader, old: RunReader, in_old: RunEntries, part: int) -> Array:
-    data = in_old.data
-    cells = data.heldout(part)
-    ours, theirs = (
-        trained_positions(run, cells.index),
-        trained_positions(old, in_old.placed(cells.index)),
-    )
-    scored = ~cells.absent | (run.manifest.absent == "zero")
-    scored &= (ours >= 0).all(axis=1) & (theirs >= 0).all(axis=1)
-    weight = np.where(cells.absent[scored], data.manifest.absent_weight, 1.0)
-    value = PREDICTIVES[run.manifest.likelihood].target(cells.value[scored])
+    cells, value, weight = in_old.data.scored_cells(part, run.manifest.absent)
+    ours, theirs = trained_positions(run, cells), trained_positions(old, in_old.placed(cells))
+    scored = (ours >= 0).all(axis=1) & (theirs >= 0).all(axis=1)
+    value, weight = PREDICTIVES[run.manifest.likelihood].target(value[scored]), weight[scored]
     means = [
         PREDICTIVES[own.manifest.likelihood].mean(signal_at(own, index[scored]))
         for own, index in ((run, ours), (old, theirs))

@@ -87,13 +87,10 @@ def components(run: RunReader) -> list[Component]:
 def _sample(run: RunReader, data: DatasetReader) -> list[Array]:
     count, rng, drawn = len(data.manifest.heldout_checksums), np.random.default_rng(0), []
     parts = range(0, count, -(-count // _SAMPLE_PARTS))
-    for cells in map(data.heldout, parts):
-        scored = np.flatnonzero(~cells.absent | (run.manifest.absent == "zero"))
-        some = rng.permutation(scored)[: _SAMPLE_CELLS // len(parts)]
-        weight = np.where(cells.absent[some], data.manifest.absent_weight, 1.0)
-        drawn.append(
-            (cells.index[some], cells.value[some], weight * len(scored) / max(len(some), 1))
-        )
+    for part in parts:
+        index, value, weight = data.scored_cells(part, run.manifest.absent)
+        some = rng.permutation(len(value))[: _SAMPLE_CELLS // len(parts)]
+        drawn.append((index[some], value[some], weight[some] * len(value) / max(len(some), 1)))
     return list(map(np.concatenate, zip(*drawn, strict=True)))
 
 

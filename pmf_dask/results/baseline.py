@@ -27,8 +27,8 @@ def baseline_rmse(client: Client | None, run: RunReader, data: DatasetReader) ->
     """On the cells and with the weights of the run's own held-out score."""
     if run.manifest.summary["heldout"] is None:
         return None
-    predictive, zero = PREDICTIVES[run.manifest.likelihood], run.manifest.absent == "zero"
-    model = _Biases(data, predictive, zero, [np.zeros(size) for size in data.shape])
+    predictive, absent = PREDICTIVES[run.manifest.likelihood], run.manifest.absent
+    model = _Biases(data, predictive, absent, [np.zeros(size) for size in data.shape])
     for mode in list(range(len(data.shape))) * _PASSES:
         blocks = range(len(data.manifest.blocks[mode]))
         groups = [blocks[task::_TASKS] for task in range(min(_TASKS, len(blocks)))]
@@ -42,7 +42,7 @@ def baseline_rmse(client: Client | None, run: RunReader, data: DatasetReader) ->
 class _Biases:
     data: DatasetReader
     predictive: Predictive
-    absent_is_zero: bool
+    absent: str
     biases: list[Array]
     mean: float = 0.0
 
@@ -55,7 +55,7 @@ class _Biases:
             trained = block.role == Role.TRAINING.value
             left = trained * (self.predictive.target(block.value) - fitted)
             terms = np.array([trained, left, left**2])
-            if self.absent_is_zero:  # each stored cell takes the place of a zero
+            if self.absent == "zero":  # each stored cell takes the place of a zero
                 terms -= [np.ones(len(left)), -fitted, fitted**2]
             row, rows = (
                 np.repeat(np.arange(info.stop - info.start), np.diff(block.indptr)),
@@ -69,7 +69,7 @@ class _Biases:
         sums = np.zeros((3, len(self.biases[mode])))
         for rows, own in (block for part in parts for block in part):
             sums[:, rows] += own
-        if self.absent_is_zero:
+        if self.absent == "zero":
             others = self.biases[:mode] + self.biases[mode + 1 :]
             level = self.mean + sum(bias.mean() for bias in others)
             moments = [[1.0], [-level], [level**2 + sum(bias.var() for bias in others)]]
@@ -81,15 +81,10 @@ class _Biases:
         self.biases[mode] = total / (count + _shrinkage(count, total, spread))
 
     def errors(self, part: int) -> Array:
-        cells = self.data.heldout(part)
-        fitted = self.mean + sum(
-            np.where(at < 0, 0, bias[at])
-            for bias, at in zip(self.biases, cells.index.T, strict=True)
-        )
-        weight = np.where(cells.absent, self.data.manifest.absent_weight * self.absent_is_zero, 1.0)
-        return np.array(
-            [weight.sum(), weight @ (self.predictive.target(cells.value) - fitted) ** 2]
-        )
+        index, value, weight = self.data.scored_cells(part, self.absent)
+        pairs = zip(self.biases, index.T, strict=True)
+        fitted = self.mean + sum(np.where(at < 0, 0, bias[at]) for bias, at in pairs)
+        return np.array([weight.sum(), weight @ (self.predictive.target(value) - fitted) ** 2])
 
 
 def _shrinkage(count: Array, total: Array, spread: float) -> float:

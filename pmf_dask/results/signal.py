@@ -90,11 +90,8 @@ def signal_by_draw(run: RunReader, index: Array) -> Iterator[Signal]:
 
 def heldout_signal(run: RunReader, data: DatasetReader, part: int) -> tuple[Signal, Array, Array]:
     """The signal, the values and the weights of one part of the held-out cells."""
-    cells = data.heldout(part)
-    scored = ~cells.absent | (run.manifest.absent == "zero")
-    signal = signal_at(run, trained_positions(run, cells.index[scored]))
-    weight = np.where(cells.absent[scored], data.manifest.absent_weight, 1.0)
-    return signal, cells.value[scored], weight
+    index, value, weight = data.scored_cells(part, run.manifest.absent)
+    return signal_at(run, trained_positions(run, index)), value, weight
 
 
 class _CellRows:

@@ -204,6 +204,13 @@ class DatasetReader:
         checksums = self.manifest.heldout_checksums[part]
         return HeldOutCells(**_read_arrays(self.store, f"heldout/{part}", checksums))
 
+    def scored_cells(self, part: int, absent: str) -> tuple[NDArray[Any], ...]:
+        """Positions, values and weights of the held-out cells that count under `absent`."""
+        cells = self.heldout(part)
+        scored = ~cells.absent | (absent == "zero")
+        weight = np.where(cells.absent[scored], self.manifest.absent_weight, 1.0)
+        return cells.index[scored], cells.value[scored], weight
+
     def replicate_entries(self, part: int) -> ReplicateEntries:
         checksums = self.manifest.replicate_checksums[part]
         return ReplicateEntries(**_read_arrays(self.store, f"{REPLICATES}/{part}", checksums))
