@@ -34,7 +34,7 @@ class MatrixFit:
         self, options: FitOptions, shape: tuple[int, int], cells: Cells, threads: int | None
     ) -> None:
         request, schedule = settle(options, shape)
-        preset, facts = PRESETS[options.model], _facts(shape, cells)
+        preset, facts = PRESETS[options.model].under(request.settings), _facts(shape, cells)
         if preset.robust or preset.feature_means:
             facts = _with_spread(facts, preset, cells, request.absent)
         model = preset.build(request, facts)

@@ -18,7 +18,7 @@ from pmf_dask.preparation import prepare
 from pmf_dask.results.side import Side
 from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.state import RunState
-from pmf_dask.suitability import require_absent, require_side, require_suitable
+from pmf_dask.suitability import require_absent, require_likelihood, require_side, require_suitable
 
 DEFAULT_RANK = 32
 SAMPLER_STOPS = (200, 300, 400, 600, 800, 1200, 1600, 2000)  # where stability is checked
@@ -59,7 +59,8 @@ def model_of(preset: str, state: RunState) -> Model:
     """A finished run's model, for fold-in."""
     request, facts = dict(state.request), dict(state.facts)
     request["settings"], facts["shape"] = Settings(**request["settings"]), tuple(facts["shape"])
-    return PRESETS[preset].build(unbatched(Request(**request)), DataFacts(**facts))
+    build = PRESETS[preset].under(request["settings"]).build
+    return build(unbatched(Request(**request)), DataFacts(**facts))
 
 
 def check(options: FitOptions) -> tuple[str, Settings]:
@@ -75,7 +76,6 @@ def check(options: FitOptions) -> tuple[str, Settings]:
             f"{' or '.join(preset.methods)}"
             + (f", or a model that has it: {', '.join(others)}." if others else ".")
         )
-    require_absent(options.model, options.absent)
     require_side(options.model, bool(options.side))
     keys = preset.setting_names(method)
     for key in options.set:
@@ -86,7 +86,10 @@ def check(options: FitOptions) -> tuple[str, Settings]:
             f"--warmup {options.warmup} leaves none of --sweeps {options.sweeps}, which includes "
             "it. Raise --sweeps or lower --warmup."
         )
-    return method, validated(Settings, options.set, "--set ")
+    settings = validated(Settings, options.set, "--set ")
+    require_likelihood(options.model, settings, method)
+    require_absent(options.model, settings, options.absent)
+    return method, settings
 
 
 def settle(options: FitOptions, shape: tuple[int, ...]) -> tuple[Request, Schedule]:
@@ -95,7 +98,7 @@ def settle(options: FitOptions, shape: tuple[int, ...]) -> tuple[Request, Schedu
     request = Request(
         method=method,
         rank=options.rank or min(DEFAULT_RANK, sorted(shape)[-2]),
-        absent=options.absent or PRESETS[options.model].absents[0],
+        absent=options.absent or PRESETS[options.model].under(settings).absents[0],
         warmup=schedule.warmup_at(schedule.stops[0]),
         settings=settings,
     )
@@ -105,7 +108,7 @@ def settle(options: FitOptions, shape: tuple[int, ...]) -> tuple[Request, Schedu
 def make_plan(options: FitOptions, reader: DatasetReader) -> Plan:
     data = reader.manifest
     method, settings = check(options)
-    preset, shape, parent = PRESETS[options.model], reader.shape, find_parent(options, reader)
+    shape, parent = reader.shape, find_parent(options, reader)
     if parent:
         options = options.model_copy(update={"rank": parent.rank})
     request, schedule = settle(options, shape)
@@ -136,7 +139,7 @@ def make_plan(options: FitOptions, reader: DatasetReader) -> Plan:
     request, facts, sides = prepare(options.model, request, facts, reader, options.side)
     if sides:
         recipe["side"] = {data.modes[mode].name: side.digest() for mode, side in sides.items()}
-    model = preset.build(request, facts)
+    model = PRESETS[options.model].under(settings).build(request, facts)
     require_suitable(reader, model.domain, options.model, method)
     return Plan(model, schedule, method in SAMPLERS, request, facts, recipe, parent, sides)
 

@@ -25,8 +25,8 @@ def prepare(
     model: str, request: Request, facts: DataFacts, data: DatasetReader, files: Mapping[str, Any]
 ) -> tuple[Request, DataFacts, dict[int, Side]]:
     """`files` has the tables of features, by the name of their mode."""
-    preset, manifest = PRESETS[model], data.manifest
-    require_structure(manifest, model)
+    preset, manifest = PRESETS[model].under(request.settings), data.manifest
+    require_structure(manifest, model, request.settings)
     names = [mode.name for mode in manifest.modes]
 
     def number(name: str, flag: str) -> int:

@@ -6,15 +6,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pmf_dask.errors import InputError
+from pmf_dask.errors import InputError, unknown_name
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.catalogue import PRESETS
 from pmf_dask.models.domains import BINARY, Domain
+from pmf_dask.models.request import Settings
 from pmf_dask.storage.dataset import DatasetManifest, DatasetReader, Role, ValueSummary
 
 
-def require_absent(model: str, absent: str | None) -> None:
-    preset = PRESETS[model]
+def require_likelihood(model: str, settings: Settings, method: str) -> None:
+    known, asked = ["gaussian", *PRESETS[model].likelihoods], settings.likelihood
+    if asked not in known:
+        raise unknown_name("likelihood", asked, known, f"{model} takes")
+    if method not in (methods := PRESETS[model].under(settings).methods):
+        raise InputError(
+            f"The likelihood {asked} has no method {method!r}. Use --method {' or '.join(methods)}."
+        )
+
+
+def require_absent(model: str, settings: Settings, absent: str | None) -> None:
+    preset = PRESETS[model].under(settings)
     if absent in (None, *preset.absents):
         return
     others = ", ".join(name for name, other in PRESETS.items() if absent in other.absents)
@@ -42,8 +53,8 @@ def require_side(model: str, is_given: bool) -> None:
         )
 
 
-def require_structure(data: DatasetManifest, model: str) -> None:
-    preset = PRESETS[model]
+def require_structure(data: DatasetManifest, model: str, settings: Settings) -> None:
+    preset = PRESETS[model].under(settings)
     if preset.max_order and len(data.modes) > preset.max_order:
         raise InputError(
             f"The model {model} is of matrices, and the data set has {len(data.modes)} modes. Use "

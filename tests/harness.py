@@ -49,7 +49,7 @@ def build_model(preset, method, rank, facts, absent="missing", warmup=0, side=No
         facts = replace(facts, weight=facts.weight or 1.0)
     settings = Settings(**{"dtype": "float64"} | settings)
     request = Request(method, rank, absent, warmup, settings, side=side or {})
-    return PRESETS[preset].build(request, facts)
+    return PRESETS[preset].under(settings).build(request, facts)
 
 
 class Chain:

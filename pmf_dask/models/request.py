@@ -31,6 +31,8 @@ class Settings(BaseModel):
     samples: str | None = None
     image_width: int | None = Field(None, ge=1)
     clusters: int = Field(2, ge=1, le=64)
+    likelihood: str = "gaussian"
+    time: str | None = None
 
     @field_validator("prior_shape", "prior_rate", mode="before")
     @classmethod
@@ -50,6 +52,7 @@ class Request:
     warmup: int
     settings: Settings
     samples: int = 0  # the mode that `settings.samples` names
+    time: int | None = None  # and that of `settings.time`
     side: dict[int, Array] = field(
         default_factory=dict
     )  # by mode: (rows, features), NaN if unknown

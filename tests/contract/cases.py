@@ -7,35 +7,9 @@ import numpy as np
 import pytest
 
 from pmf_dask.models.catalogue import ALIASES, PRESETS
-from tests.contract.counts import CountOracle
-from tests.contract.gaussian import GaussianOracle
-from tests.contract.noise import BinaryOracle, MixtureOracle, OutlierOracle
-from tests.contract.rows import ScaledOracle, SideOracle, WeightedOracle
+from tests.contract import counts, quadratic
 
-ORACLES = {
-    "bpmf": GaussianOracle,
-    "vbmf": GaussianOracle,
-    "sparse-bmc": GaussianOracle,
-    "pmf": GaussianOracle,
-    "gaussian-nmf": GaussianOracle,
-    **dict.fromkeys(["pmf-adaptive", "pca", "svd", "ppca", "bpca"], GaussianOracle),
-    # These two have no variant that the oracle can restate, and are proven in models/test_pca.py.
-    **dict.fromkeys(["mixture-ppca", "vbmf-analytic"], GaussianOracle),
-    **dict.fromkeys(["rbmf", "rbmf-structured", "factor-analysis"], ScaledOracle),
-    **dict.fromkeys(["side-mf", "pmf-constrained"], SideOracle),
-    **dict.fromkeys(["l1-mf", "prmf", "l1-vbmf", "brmf", "brmf-markov"], MixtureOracle),
-    **dict.fromkeys(["l1-pca", "robust-fa-t", "robust-fa-laplace"], MixtureOracle),
-    **dict.fromkeys(["brpca", "vb-rpca", "sb-rpca"], OutlierOracle),
-    **dict.fromkeys(["logistic-mf", "probit-mf"], BinaryOracle),
-    "weighted-mf": WeightedOracle,
-    "poisson-nmf": CountOracle,
-    "hpf": CountOracle,
-    "lda-nmf": CountOracle,
-    "correlated-nmf": CountOracle,
-    "ztp-cp": CountOracle,
-    "gap-nmf": CountOracle,
-    "beta-gamma-nmf": CountOracle,
-}
+ORACLES = quadratic.ORACLES | counts.ORACLES
 EVERY = [
     (name, m) for name, preset in PRESETS.items() if name not in ALIASES for m in preset.methods
 ]

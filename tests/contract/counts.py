@@ -273,3 +273,14 @@ def _log_bilinear(prior, location, state, count):
     log_prior = 0.1 * np.sum(size - np.exp(size) / prior.typical)
     log_prior -= (np.sum(z**2) + np.sum(state["locations"] ** 2)) / 2
     return np.tile(np.exp(size + z @ state["locations"]), (count, 1, 1)), log_prior
+
+
+ORACLES = {
+    "poisson-nmf": CountOracle,
+    "hpf": CountOracle,
+    "lda-nmf": CountOracle,
+    "correlated-nmf": CountOracle,
+    "ztp-cp": CountOracle,
+    "gap-nmf": CountOracle,
+    "beta-gamma-nmf": CountOracle,
+}

@@ -1,14 +1,13 @@
-"""Every preset, by name."""
+"""The CP presets of the Gaussian kernel."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from pmf_dask.models.counts import presets as counts
+from pmf_dask.models.catalogue.preset import MISSING_FIRST, Preset
 from pmf_dask.models.gaussian import presets as gaussian
 from pmf_dask.models.gaussian.noise.binary import Logistic, Probit
 from pmf_dask.models.gaussian.noise.law import NoiseLaw
@@ -18,49 +17,9 @@ from pmf_dask.models.pca import presets as pca
 from pmf_dask.models.protocol import DataFacts, Model
 from pmf_dask.models.request import Request
 
-# The settings that a method takes, whatever the preset.
-METHOD_SETTINGS = {
-    "gibbs": ("draws",),
-    "vb": ("draws", "tolerance"),
-    "svi": ("draws", "tolerance", "batches"),
-    "map": ("tolerance",),
-    "em": ("tolerance",),
-    "multiplicative": ("tolerance",),
-    "ml": ("tolerance",),
-    "closed-form": ("tolerance",),
-}
-SAMPLERS = ("gibbs",)
-VARIATIONAL = ("vb", "svi")
-
-
-@dataclass(frozen=True)
-class Preset:
-    description: str
-    methods: tuple[str, ...]  # the default comes first
-    build: Callable[[Request, DataFacts], Model]
-    absents: tuple[str, ...]  # what absent cells may mean, the default first
-    settings: tuple[str, ...] = ("dtype",)
-    variational_settings: tuple[str, ...] = ()
-    warmups: tuple[int, int] = (0, 0)  # by default, of the variational and of the point methods
-    max_order: int | None = None
-    robust: bool = False  # its units come from the median, not from the mean
-    feature_means: bool = False  # and from the spread about each feature's own centre
-    weighs: bool = False  # it takes a data set's weights
-    side: bool = False  # it needs --side
-    not_zero: tuple[str, str] | None = None  # why absent cells cannot be zeros, and what to use
-
-    def setting_names(self, method: str) -> list[str]:
-        variational = self.variational_settings * (method in VARIATIONAL)
-        return sorted({*self.settings, *variational, *METHOD_SETTINGS[method]})
-
-    def warmup(self, method: str) -> int:
-        return self.warmups[method not in VARIATIONAL]
-
-
-_MISSING_FIRST, _ZERO_FIRST = ("missing", "zero"), ("zero", "missing")
-_GAUSSIAN_WARMUPS = (10, 40)
+GAUSSIAN_WARMUPS = (10, 40)
 _SHORT_WARMUPS = (10, 10)  # for point methods that go on learning the noise
-_EACH_ZERO = "every zero would need a latent of its own, which makes the data dense"
+EACH_ZERO = "every zero would need a latent of its own, which makes the data dense"
 
 
 def _gaussian(
@@ -78,8 +37,8 @@ def _quadratic(
     settings: tuple[str, ...] = ("biases", "dtype"),
     **more: Any,
 ) -> Preset:
-    absents = ("missing",) if "not_zero" in more else _MISSING_FIRST
-    more = {"warmups": _GAUSSIAN_WARMUPS} | more
+    absents = ("missing",) if "not_zero" in more else MISSING_FIRST
+    more = {"warmups": GAUSSIAN_WARMUPS} | more
     return Preset(description, methods, build, absents, settings, ("covariance",), **more)
 
 
@@ -94,7 +53,7 @@ def _robust(
 
 
 def _per_entry(nearest: str) -> dict[str, Any]:
-    return {"robust": True, "not_zero": (_EACH_ZERO, nearest)}
+    return {"robust": True, "not_zero": (EACH_ZERO, nearest)}
 
 
 def _pca(
@@ -110,7 +69,7 @@ def _pca(
 
 def _binary(description: str, methods: tuple[str, ...], law: Logistic | Probit) -> Preset:
     build = partial(gaussian.binary, law=law)
-    return _quadratic(description, methods, build, not_zero=(_EACH_ZERO, "ztp-cp"))
+    return _quadratic(description, methods, build, not_zero=(EACH_ZERO, "ztp-cp"))
 
 
 PRESETS = {
@@ -168,7 +127,7 @@ PRESETS = {
         "Gaussian noise, with every cell known; the best VB solution and its rank, from an SVD",
         ("closed-form",),
         pca.vbmf_analytic,
-        _MISSING_FIRST,
+        MISSING_FIRST,
         settings=("noise_sd", "prior_sd"),
         max_order=2,
     ),
@@ -279,55 +238,10 @@ PRESETS = {
         "Gaussian noise; non-negative factors",
         ("vb", "gibbs", "map", "em", "multiplicative"),
         gaussian.gaussian_nmf,
-        _MISSING_FIRST,
+        MISSING_FIRST,
         settings=("dtype", "noise_sd"),
-        warmups=_GAUSSIAN_WARMUPS,
+        warmups=GAUSSIAN_WARMUPS,
     ),
-    "poisson-nmf": Preset(
-        "Counts; Gamma factors",
-        ("vb", "gibbs", "svi", "em", "multiplicative"),
-        counts.poisson_nmf,
-        _ZERO_FIRST,
-        settings=("dtype", "prior_rate", "prior_shape", "start_rank"),
-    ),
-    "hpf": Preset(
-        "Counts; each row also learns how active it is",
-        ("vb", "gibbs", "svi"),
-        counts.hpf,
-        _ZERO_FIRST,
-    ),
-    "lda-nmf": Preset(
-        "Counts; components are topics, which sum to one over each mode after the first",
-        ("vb", "svi", "gibbs"),
-        counts.lda_nmf,
-        ("zero",),
-    ),
-    "correlated-nmf": Preset(
-        "Counts; topics that tend to occur together",
-        ("vb", "svi"),
-        counts.correlated_nmf,
-        ("zero",),
-        settings=("dimensions", "dtype"),
-    ),
-    "ztp-cp": Preset(
-        "Ones among absent zeros; spare components switch off",
-        ("gibbs",),
-        counts.ztp_cp,
-        ("zero",),
-    ),
-    "gap-nmf": Preset(
-        "Positive values such as power spectra; spare components switch off",
-        ("vb",),
-        counts.gap_nmf,
-        ("missing",),
-        settings=(),
-    ),
-    "beta-gamma-nmf": Preset("Values from 0 to 1", ("vb",), counts.beta_gamma_nmf, ("missing",)),
 }
 
-# Other names in the literature.
-ALIASES = {"poisson-cp": "poisson-nmf", "nonneg-cp": "gaussian-nmf", "heaviside-mf": "probit-mf"}
-PRESETS |= {
-    alias: replace(PRESETS[name], description=f"Another name for {name}")
-    for alias, name in ALIASES.items()
-}
+ALIASES = {"nonneg-cp": "gaussian-nmf", "heaviside-mf": "probit-mf"}

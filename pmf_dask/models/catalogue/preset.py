@@ -1,0 +1,55 @@
+"""What the catalogue says of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pmf_dask.models.protocol import DataFacts, Model
+from pmf_dask.models.request import Request, Settings
+
+# The settings that a method takes, whatever the preset.
+METHOD_SETTINGS = {
+    "gibbs": ("draws",),
+    "vb": ("draws", "tolerance"),
+    "svi": ("draws", "tolerance", "batches"),
+    "map": ("tolerance",),
+    "em": ("tolerance",),
+    "multiplicative": ("tolerance",),
+    "ml": ("tolerance",),
+    "closed-form": ("tolerance",),
+}
+SAMPLERS = ("gibbs",)
+VARIATIONAL = ("vb", "svi")
+
+
+@dataclass(frozen=True)
+class Preset:
+    description: str
+    methods: tuple[str, ...]  # the default comes first
+    build: Callable[[Request, DataFacts], Model]
+    absents: tuple[str, ...]  # what absent cells may mean, the default first
+    settings: tuple[str, ...] = ("dtype",)
+    variational_settings: tuple[str, ...] = ()
+    warmups: tuple[int, int] = (0, 0)  # by default, of the variational and of the point methods
+    max_order: int | None = None
+    robust: bool = False  # its units come from the median, not from the mean
+    feature_means: bool = False  # and from the spread about each feature's own centre
+    weighs: bool = False  # it takes a data set's weights
+    side: bool = False  # it needs --side
+    not_zero: tuple[str, str] | None = None  # why absent cells cannot be zeros, and what to use
+    likelihoods: dict[str, Preset] = field(default_factory=dict)  # the others that it can have
+
+    def under(self, settings: Settings) -> Preset:
+        """As it is with the likelihood that the settings choose."""
+        return self.likelihoods.get(settings.likelihood, self)
+
+    def setting_names(self, method: str) -> list[str]:
+        variational = self.variational_settings * (method in VARIATIONAL)
+        return sorted({*self.settings, *variational, *METHOD_SETTINGS[method]})
+
+    def warmup(self, method: str) -> int:
+        return self.warmups[method not in VARIATIONAL]
+
+
+MISSING_FIRST, ZERO_FIRST = ("missing", "zero"), ("zero", "missing")

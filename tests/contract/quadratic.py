@@ -1,0 +1,23 @@
+"""The oracle of each CP preset of the Gaussian kernel."""
+
+from tests.contract.gaussian import GaussianOracle
+from tests.contract.noise import BinaryOracle, MixtureOracle, OutlierOracle
+from tests.contract.rows import ScaledOracle, SideOracle, WeightedOracle
+
+ORACLES = {
+    "bpmf": GaussianOracle,
+    "vbmf": GaussianOracle,
+    "sparse-bmc": GaussianOracle,
+    "pmf": GaussianOracle,
+    "gaussian-nmf": GaussianOracle,
+    **dict.fromkeys(["pmf-adaptive", "pca", "svd", "ppca", "bpca"], GaussianOracle),
+    # These two have no variant that the oracle can restate, and are proven in models/test_pca.py.
+    **dict.fromkeys(["mixture-ppca", "vbmf-analytic"], GaussianOracle),
+    **dict.fromkeys(["rbmf", "rbmf-structured", "factor-analysis"], ScaledOracle),
+    **dict.fromkeys(["side-mf", "pmf-constrained"], SideOracle),
+    **dict.fromkeys(["l1-mf", "prmf", "l1-vbmf", "brmf", "brmf-markov"], MixtureOracle),
+    **dict.fromkeys(["l1-pca", "robust-fa-t", "robust-fa-laplace"], MixtureOracle),
+    **dict.fromkeys(["brpca", "vb-rpca", "sb-rpca"], OutlierOracle),
+    **dict.fromkeys(["logistic-mf", "probit-mf"], BinaryOracle),
+    "weighted-mf": WeightedOracle,
+}
