@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from arviz_stats.base import array_stats
 
 from pmf_dask.diagnostics.convergence import judge_chains
+from pmf_dask.diagnostics.mixing import measure_mixing
 from pmf_dask.engine.schedule import Schedule
 
 
@@ -11,6 +13,20 @@ def traces(sweeps=2000, scale=1.0):
         "noise_sd": scale * rng.normal(size=(2, sweeps)),
         "prediction": scale * rng.normal(size=(2, sweeps, 20)),
     }
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("count", "sweeps"), [(2, 4), (2, 7), (3, 11), (1, 40), (2, 150)])
+def test_mixing_is_measured_as_arviz_measures_it(count, sweeps):
+    chains = np.random.default_rng(0).normal(size=(24, count, sweeps))
+    for sweep in range(1, sweeps):
+        chains[..., sweep] += np.linspace(-0.9, 1, 24)[:, None] * chains[..., sweep - 1]
+    chains[::5], chains[1] = (2 * chains[::5]).round(), 3  # ties, and a constant
+    found = measure_mixing(chains)
+    np.testing.assert_allclose(found["r_hat"], array_stats.rhat(chains))
+    np.testing.assert_allclose(found["ess_bulk"], array_stats.ess(chains, method="bulk"))
+    tail = array_stats.ess(chains, method="tail", prob=(0.05, 0.95))
+    np.testing.assert_allclose(found["ess_tail"], tail)
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])

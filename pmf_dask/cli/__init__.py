@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import signal
@@ -29,6 +30,8 @@ def main() -> None:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     # Arrow's allocator would reserve 1 GiB of addresses at once, which fails under `ulimit -v`.
     os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "64MiB")
+    # Imports make half a million lasting objects, which the collector would visit over and over.
+    gc.set_threshold(50_000)
     # Leave through the `finally` blocks, which close a cluster that we started.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -37,3 +40,5 @@ def main() -> None:
         if not isinstance(error, GateError):  # `run` has reported it, before its JSON line
             print(f"Error: {error}", file=sys.stderr)
         sys.exit(next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)))
+    finally:
+        gc.freeze()  # spares Python's exit the same visits

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+import pmf_dask as pmf
 from pmf_dask.cli.app import Json, app
 from pmf_dask.cli.flags import given, with_flags
 from pmf_dask.cli.printing import show
@@ -20,9 +21,7 @@ def verify(
     **options: Any,
 ) -> None:
     """Read all of a store and check it against its checksums."""
-    from pmf_dask import api
-
-    show(api.verify(path, **given(options)), as_json)
+    show(pmf.verify(path, **given(options)), as_json)
 
 
 @app.command("memory-plan")
@@ -33,10 +32,9 @@ def memory_plan(
     **options: Any,
 ) -> None:
     """Show what each worker would hold in a fit with these options."""
-    from pmf_dask import api
     from pmf_dask.engine.memory import size
 
-    summary = api.memory_plan(dataset, **given(options))
+    summary = pmf.memory_plan(dataset, **given(options))
     if as_json:
         show(summary, as_json)
         return

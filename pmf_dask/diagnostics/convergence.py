@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from pmf_dask.diagnostics.mixing import FEWEST_SWEEPS, measure_mixing
 
 VERDICTS = ("not-converged", "predictions-stable", "converged")  # from worst to best
 PREDICTION = "prediction"
@@ -15,7 +16,6 @@ MONITORED_CELLS = 500
 
 CONVERGED_R_HAT, CONVERGED_ESS = 1.01, 400
 STABLE_R_HAT, STABLE_ESS = 1.05, 200
-_FEWEST_SWEEPS = 4  # from which R-hat and ESS can be computed at all
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ def judge_chains(traces: dict[str, NDArray[Any]]) -> Convergence:
     scalars = [name for name in traces if name != PREDICTION]
     chains, sweeps, cells = traces[PREDICTION].shape
     quantities = scalars + [f"{PREDICTION}[{cell}]" for cell in range(cells)]
-    measures = _measure(np.dstack([traces[name] for name in (*scalars, PREDICTION)]))
+    values = np.dstack([traces[name] for name in (*scalars, PREDICTION)])
+    measures = measure_mixing(np.moveaxis(values, 2, 0))
     r_hat, ess = measures["r_hat"], np.minimum(measures["ess_bulk"], measures["ess_tail"])
     figures = {
         "r_hat_max": float(r_hat.max()),
@@ -70,7 +71,7 @@ def judge_chains(traces: dict[str, NDArray[Any]]) -> Convergence:
     verdict = "not-converged"
     if chains < 2:
         reasons = ["One chain has no other to be compared with. Use --chains 2 or more."]
-    elif sweeps < _FEWEST_SWEEPS:
+    elif sweeps < FEWEST_SWEEPS:
         reasons = [f"Only {sweeps} sweep(s) follow the warm-up. Raise --sweeps."]
     elif r_hat.max() < CONVERGED_R_HAT and ess.min() >= CONVERGED_ESS:
         verdict, reasons = "converged", [everything]
@@ -84,24 +85,3 @@ def judge_chains(traces: dict[str, NDArray[Any]]) -> Convergence:
     else:
         reasons = [predictions, "Raise --sweeps, or try a lower --rank or --method vb."]
     return Convergence(verdict, reasons, quantities, measures, figures)
-
-
-def _measure(values: NDArray[Any]) -> dict[str, NDArray[Any]]:
-    """Rank-normalized split R-hat and ESS of each quantity in (chain, sweep, quantity)."""
-    chains, sweeps, count = values.shape
-    measures = {name: np.full(count, np.nan) for name in ("r_hat", "ess_bulk", "ess_tail")}
-    if sweeps < _FEWEST_SWEEPS:
-        return measures
-    from arviz_stats.base import array_stats  # takes over a second, and most commands need none
-
-    # ArviZ takes a spread of under 1e-15 for a constant, whatever the data's units.
-    values = values - values.mean(axis=(0, 1))
-    values /= np.maximum(np.abs(values).max(axis=(0, 1)), np.finfo(float).tiny)
-    axes = {"chain_axis": 0, "draw_axis": 1}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # a constant trace gives NaN, which fails
-        if chains > 1:
-            measures["r_hat"] = array_stats.rhat(values, **axes)
-        measures["ess_bulk"] = array_stats.ess(values, method="bulk", **axes)
-        measures["ess_tail"] = array_stats.ess(values, method="tail", prob=(0.05, 0.95), **axes)
-    return measures

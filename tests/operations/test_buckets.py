@@ -13,7 +13,6 @@ import pytest
 
 import pmf_dask as pmf
 from deploy.local_stack import BUCKET, S3Server, scheduler_command, worker_command
-from pmf_dask import api
 from pmf_dask.publishing import retention
 from pmf_dask.publishing.folder import Folder
 from pmf_dask.storage.store import Store
@@ -46,7 +45,7 @@ def test_every_verb_in_a_bucket_gives_what_it_gives_on_disk(url, client, tmp_pat
 
     Store(url).delete("run/factors/item_factors/c/0/0")
     with pytest.raises(pmf.InputError, match=f"{url}/run/factors/item_factors/c/0/0 is damaged"):
-        api.verify(f"{url}/run", **here)
+        pmf.verify(f"{url}/run", **here)
 
 
 def test_a_flows_folder_and_all_that_follows_a_fit_in_a_bucket(url, client, tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pmf_dask as pmf
-from pmf_dask import api, fitting
+from pmf_dask import fitting
 from pmf_dask.options import FitOptions
 from pmf_dask.storage.checkpoints import History
 from pmf_dask.storage.dataset import DatasetReader
@@ -64,14 +64,14 @@ def test_no_reader_gets_values_from_a_damaged_draw(harm, run, tmp_path):
 @pytest.mark.parametrize("kind", ["data", "run"])
 def test_verify_misses_no_file(kind, request, client, tmp_path):
     copy = shutil.copytree(request.getfixturevalue(kind), tmp_path / kind)
-    assert api.verify(copy, client=client)["bytes"] > 0
+    assert pmf.verify(copy, client=client)["bytes"] > 0
     chunks = [p for p in copy.rglob("*") if p.is_file() and p.suffix != ".json"]
     for at in range(0, len(chunks), 20):  # as many as one message lists
         some = {path: path.read_bytes() for path in chunks[at : at + 20]}
         for number, path in enumerate(some):
             HARMS["deleted" if number % 2 else "flipped"](path)
         with pytest.raises(pmf.InputError) as caught:
-            api.verify(copy, client=client)
+            pmf.verify(copy, client=client)
         assert [path for path in some if f"{path} is damaged" not in str(caught.value)] == []
         for path, content in some.items():
             path.write_bytes(content)

@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 
 import pmf_dask as pmf
-from pmf_dask import api
 from pmf_dask.engine import crew, memory
 from pmf_dask.engine.memory import Capacity, plan_memory, row_bytes
 from pmf_dask.engine.share import Share
@@ -55,7 +54,7 @@ def test_the_plan_matches_what_a_worker_holds_and_that_falls_with_more(name, spa
 def test_streaming_changes_no_bit(name, data, client, tmp_path, monkeypatch):
     options = {"model": name, "rank": 3, "sweeps": 4, "chains": 1, "client": client}
     whole = pmf.fit(data, tmp_path / "whole", **options)
-    (needs,) = api.memory_plan(data, **options)["workers"]
+    (needs,) = pmf.memory_plan(data, **options)["workers"]
     tight = needs["total"] - needs["process"] - needs["blocks"] // 2
 
     def capacities(addresses, surveys):
@@ -80,9 +79,9 @@ def test_a_fit_without_room_is_refused_before_anything_is_written(sparse, tmp_pa
 def test_the_limit_that_a_refusal_suggests_is_enough(sparse):
     options = {"model": "vbmf", "rank": 256, "set": {"covariance": "full"}}
     with pytest.raises(pmf.InputError) as caught:
-        api.memory_plan(sparse.store.url, memory_limit="1GB", **options)
+        pmf.memory_plan(sparse.store.url, memory_limit="1GB", **options)
     limit = str(caught.value).partition("Give each worker ")[2].split()[0]
-    (worker,) = api.memory_plan(sparse.store.url, memory_limit=limit, **options)["workers"]
+    (worker,) = pmf.memory_plan(sparse.store.url, memory_limit=limit, **options)["workers"]
     assert 0.95 < worker["total"] / worker["usable"] <= 1
 
 
