@@ -12,7 +12,6 @@ from pmf_dask.options import RecommendOptions, validated
 from pmf_dask.results.predict import predict_tables
 from pmf_dask.serving.outliers import outlier_tables
 from pmf_dask.serving.recommend import recommend_tables
-from pmf_dask.storage.arrays import zarr_store
 from pmf_dask.storage.run import RunReader
 from pmf_dask.storage.store import Location
 
@@ -100,5 +99,7 @@ class Run:
     def to_datatree(self) -> xr.DataTree:
         """The stored posterior, traces, factors and diagnostics. Arrays are read when used."""
         import xarray as xr
+
+        from pmf_dask.storage.zarr_view import zarr_store
 
         return xr.open_datatree(zarr_store(self._reader.store), engine="zarr")  # type: ignore[arg-type]
