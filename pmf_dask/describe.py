@@ -13,6 +13,10 @@ def as_text(value: Any, separator: str = ", ") -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
+def model_and_rank(summary: dict[str, Any]) -> str:
+    return f"{summary['model']} by {summary['method']}, rank {as_text(summary['rank'], ',')}"
+
+
 def run_lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
     sizes = zip(summary["shape"], summary["modes"], strict=True)
     shape = " x ".join(f"{size} {name}" for size, name in sizes)
@@ -32,7 +36,7 @@ def run_lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         ("run", summary["run"]),
         ("data", f"{shape}; absent cells are {summary['absent']}"),
-        ("model", "{model} by {method}, rank {rank} ({effective_rank} in use)".format_map(summary)),
+        ("model", f"{model_and_rank(summary)} ({as_text(summary['effective_rank'], ',')} in use)"),
         ("settings", as_text({"seed": summary["seed"]} | summary["settings"])),
         ("sweeps", sweeps),
         ("held out", heldout),

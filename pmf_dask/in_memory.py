@@ -15,11 +15,11 @@ from pmf_dask.engine.local import Cells, LocalChain
 from pmf_dask.errors import InputError
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.catalogue import PRESETS, Preset
-from pmf_dask.models.protocol import DataFacts, Rows, Shared
+from pmf_dask.models.protocol import DataFacts, Rows, Shared, structure_of
 from pmf_dask.models.spread import measure, sample_of
+from pmf_dask.models.structures.base import Structure
 from pmf_dask.options import FitOptions
 from pmf_dask.plan import settle, unbatched
-from pmf_dask.results.alignment import align, balanced_reference
 from pmf_dask.results.signal import Draw
 from pmf_dask.serving.ranking import expected_values, signal_tile
 from pmf_dask.storage.dataset import Role
@@ -34,6 +34,11 @@ class MatrixFit:
         self, options: FitOptions, shape: tuple[int, int], cells: Cells, threads: int | None
     ) -> None:
         request, schedule = settle(options, shape)
+        if request.ranks:
+            raise InputError(
+                f"The model {options.model} is for tensors, and of a matrix it is no more than CP. "
+                "Use model='vbmf', or 'poisson-nmf' for counts."
+            )
         preset, facts = PRESETS[options.model].under(request.settings), _facts(shape, cells)
         if preset.robust or preset.feature_means:
             facts = _with_spread(facts, preset, cells, request.absent)
@@ -60,7 +65,7 @@ class MatrixFit:
                     )
                 if is_last:
                     break
-        self._bases = _bases(reported, model.rotates)
+        self._bases = _bases(reported, structure_of(model, 2))
         self.columns = np.mean([f[1] @ b[1] for f, b in zip(reported, self._bases, strict=True)], 0)
 
     @staticmethod
@@ -135,13 +140,14 @@ def _with_spread(facts: DataFacts, preset: Preset, cells: Cells, absent: str) ->
     return replace(facts, centre=centre, spread=spread)
 
 
-def _bases(draws: list[list[Array]], rotates: bool) -> list[list[Array]]:
+def _bases(draws: list[list[Array]], structure: Structure) -> list[list[Array]]:
     """For each draw and mode, what turns its factors into the basis of the last draw."""
     if len(draws) == 1:
         return [[np.eye(factors.shape[1]) for factors in draws[0]]]
 
-    def moments(left: list[Array], right: list[Array]) -> Array:
-        return np.array([a.T @ b.astype(float) / len(a) for a, b in zip(left, right, strict=True)])
+    def moments(left: list[Array], right: list[Array]) -> list[Array]:
+        return [a.T @ b.astype(float) / len(a) for a, b in zip(left, right, strict=True)]
 
-    target = balanced_reference(moments(draws[-1], draws[-1]), rotates)
-    return [align(moments(own, own), moments(own, draws[-1]), target, rotates) for own in draws]
+    last = draws[-1]
+    target = structure.balanced({}, moments(last, last))
+    return [structure.aligned({}, moments(own, own), moments(own, last), target) for own in draws]

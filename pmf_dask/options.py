@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from datetime import date
 from typing import Annotated, Any, Literal, TypeVar
@@ -32,6 +33,16 @@ def _from_pairs(given: Any) -> Any:
     return dict(str(pair).split("=", 1) for pair in given)
 
 
+def _as_ranks(given: Any) -> Any:
+    several = given.split(",") if isinstance(given, str) else given
+    ranks = []
+    for own in several if isinstance(several, Iterable) else [several]:
+        if not re.fullmatch(r"\s*\+?\d+(\.0*)?\s*", str(own)) or not 1 <= float(own) <= MAX_RANK:
+            raise ValueError(f"{own!r} is no rank. Give whole numbers from 1 to {MAX_RANK}")
+        ranks.append(int(float(own)))
+    return ranks[0] if len(ranks) == 1 else ranks
+
+
 Text = Annotated[str, BeforeValidator(_as_text)]
 _FROM_PAIRS = BeforeValidator(_from_pairs)
 
@@ -43,8 +54,10 @@ class FitOptions(BaseModel):
     method: str | None = Field(
         None, description="Such as gibbs, vb, svi, map or em. By default the preset's own."
     )
-    rank: int | None = Field(
-        None, ge=1, le=MAX_RANK, description="Components. By default 32, or fewer for small data."
+    rank: Annotated[int | list[int], BeforeValidator(_as_ranks)] | None = Field(
+        None,
+        description="Components. By default 32, or fewer for small data. Tucker and tt take "
+        "several, as in 8,8,4.",
     )
     absent: Literal["missing", "zero"] | None = Field(
         None, description="What a cell without an entry means. By default the preset's own."

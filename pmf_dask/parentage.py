@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from pmf_dask.engine.inheritance import Inheritance
 from pmf_dask.errors import InputError
 from pmf_dask.models.catalogue import ALIASES
@@ -16,13 +18,18 @@ from pmf_dask.storage.store import Store
 
 @dataclass(frozen=True)
 class Parent:
-    rank: int
+    rank: int | list[int]
     digest: str
     inheritance: Inheritance
 
     def summary(self, child: Store) -> dict[str, Any]:
         matched = [int((positions >= 0).sum()) for positions in self.inheritance.positions]
         return {"run": self.inheritance.store.relative_to(child), "matched": matched}
+
+
+def _is_alike(asked: int | list[int], rank: int | list[int]) -> bool:
+    """One number stands for several ranks if it is their largest, since small modes cap theirs."""
+    return asked in (rank, int(np.max(rank)))
 
 
 def find_parent(options: FitOptions, data: DatasetReader) -> Parent | None:
@@ -35,8 +42,9 @@ def find_parent(options: FitOptions, data: DatasetReader) -> Parent | None:
     problem = None
     if ALIASES.get(model, model) != ALIASES.get(options.model, options.model):
         problem = f"is of the model {model}, not {options.model}. Give --model {model}"
-    elif options.rank not in (None, rank):
-        problem = f"has rank {rank}, not {options.rank}. Give --rank {rank}"
+    elif options.rank is not None and not _is_alike(options.rank, rank):
+        has, asked = (",".join(map(str, np.ravel(own))) for own in (rank, options.rank))
+        problem = f"has rank {has}, not {asked}. Give --rank {has}"
     elif run.mode_names != names:
         problem = (
             f"has the modes {', '.join(run.mode_names)}, and the data set {', '.join(names)}. "

@@ -12,6 +12,8 @@ from pmf_dask.errors import InputError, unknown_name
 from pmf_dask.models.catalogue import PRESETS, SAMPLERS, VARIATIONAL
 from pmf_dask.models.protocol import DataFacts, Model
 from pmf_dask.models.request import Request, Settings
+from pmf_dask.models.structures.cp import CP
+from pmf_dask.models.structures.tucker import CORE, CORE_VARIANCE
 from pmf_dask.options import FitOptions, validated
 from pmf_dask.parentage import Parent, find_parent
 from pmf_dask.preparation import prepare
@@ -20,7 +22,6 @@ from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.state import RunState
 from pmf_dask.suitability import require_absent, require_likelihood, require_side, require_suitable
 
-DEFAULT_RANK = 32
 SAMPLER_STOPS = (200, 300, 400, 600, 800, 1200, 1600, 2000)  # where stability is checked
 WARM_STOPS = (100, 150)  # a warm start is checked at these too
 SHORT_WARMUP, WARM_WARMUP = 25, 3
@@ -40,7 +41,7 @@ class Plan:
 
     def origin(self) -> dict[str, Any]:
         """What `model_of` needs. Arrays are left out."""
-        request = {k: v for k, v in vars(self.request).items() if isinstance(v, str | int)}
+        request = {k: v for k, v in vars(self.request).items() if isinstance(v, str | int | tuple)}
         settings = self.request.settings.model_dump(exclude_defaults=True)
         return {"request": request | {"settings": settings}, "facts": asdict(self.facts)}
 
@@ -59,6 +60,7 @@ def model_of(preset: str, state: RunState) -> Model:
     """A finished run's model, for fold-in."""
     request, facts = dict(state.request), dict(state.facts)
     request["settings"], facts["shape"] = Settings(**request["settings"]), tuple(facts["shape"])
+    request["ranks"] = tuple(request.get("ranks", ()))
     build = PRESETS[preset].under(request["settings"]).build
     return build(unbatched(Request(**request)), DataFacts(**facts))
 
@@ -95,9 +97,11 @@ def check(options: FitOptions) -> tuple[str, Settings]:
 def settle(options: FitOptions, shape: tuple[int, ...]) -> tuple[Request, Schedule]:
     method, settings = check(options)
     schedule = _schedule(options, method, settings)
+    structure = PRESETS[options.model].structure.of(options.rank, shape)
     request = Request(
         method=method,
-        rank=options.rank or min(DEFAULT_RANK, sorted(shape)[-2]),
+        rank=max(structure.ranks),
+        ranks=() if isinstance(structure, CP) else structure.ranks,
         absent=options.absent or PRESETS[options.model].under(settings).absents[0],
         warmup=schedule.warmup_at(schedule.stops[0]),
         settings=settings,
@@ -112,6 +116,7 @@ def make_plan(options: FitOptions, reader: DatasetReader) -> Plan:
     if parent:
         options = options.model_copy(update={"rank": parent.rank})
     request, schedule = settle(options, shape)
+    _require_free_names(request, options.model, [mode.name for mode in data.modes])
     values = data.values
     facts = DataFacts(
         shape,
@@ -126,7 +131,7 @@ def make_plan(options: FitOptions, reader: DatasetReader) -> Plan:
         "data": data.digest(),
         "model": options.model,
         "method": method,
-        "rank": request.rank,
+        "rank": request.stated_rank,
         "absent": request.absent,
         "sweeps": options.sweeps,
         "warmup": schedule.warmup,
@@ -142,6 +147,15 @@ def make_plan(options: FitOptions, reader: DatasetReader) -> Plan:
     model = PRESETS[options.model].under(settings).build(request, facts)
     require_suitable(reader, model.domain, options.model, method)
     return Plan(model, schedule, method in SAMPLERS, request, facts, recipe, parent, sides)
+
+
+def _require_free_names(request: Request, model: str, names: list[str]) -> None:
+    taken = {CORE, CORE_VARIANCE, "bias", *(f"{name}_component" for name in names)}
+    for name in taken.intersection(names) if request.ranks else ():
+        raise InputError(
+            f"A run of {model} has its own use for the name {name}. Ingest again with --rename "
+            f"{name}=NEW_NAME."
+        )
 
 
 def _schedule(options: FitOptions, method: str, settings: Settings) -> Schedule:

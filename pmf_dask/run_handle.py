@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from pmf_dask.describe import run_lines
+from pmf_dask.describe import model_and_rank, run_lines
 from pmf_dask.options import RecommendOptions, validated
 from pmf_dask.results.predict import predict_tables
 from pmf_dask.serving.outliers import outlier_tables
@@ -33,7 +33,7 @@ class Run:
         return self._reader.store.url
 
     def __repr__(self) -> str:
-        facts = "{model} by {method}, rank {rank}, {verdict}".format_map(self.summary())
+        facts = f"{model_and_rank(summary := self.summary())}, {summary['verdict']}"
         return f"<Run {self._reader.store}: {facts}>"
 
     def _repr_html_(self) -> str:

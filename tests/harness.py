@@ -48,7 +48,10 @@ def build_model(preset, method, rank, facts, absent="missing", warmup=0, side=No
     if preset == "weighted-mf":
         facts = replace(facts, weight=facts.weight or 1.0)
     settings = Settings(**{"dtype": "float64"} | settings)
-    request = Request(method, rank, absent, warmup, settings, side=side or {})
+    ranks = rank if isinstance(rank, tuple) else ()
+    request = Request(
+        method, max(ranks or [rank]), absent, warmup, settings, ranks, side=side or {}
+    )
     return PRESETS[preset].under(settings).build(request, facts)
 
 

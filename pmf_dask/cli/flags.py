@@ -6,6 +6,7 @@ import inspect
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
+from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
@@ -55,7 +56,9 @@ def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     kind: Any = get_args(declared)[0] if type(None) in get_args(declared) else declared
     kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
     metavar = None
-    if get_origin(kind) is Literal:
+    if get_origin(kind) is UnionType:  # one value or several, split at commas
+        kind, metavar = str, "N[,N...]"
+    elif get_origin(kind) is Literal:
         kind, metavar = str, "|".join(get_args(kind))
     elif get_origin(kind) in (list, dict):
         # A list that is empty by default is a flag to repeat; any other is split at commas.

@@ -34,6 +34,12 @@ def principal_bases(unit: Array, sized: Array) -> list[Array]:
     return [np.linalg.inv(basis).T, basis]
 
 
+def nearest_rotation(overlap: Array) -> Array:
+    """Orthogonal Procrustes."""
+    left, _, right = np.linalg.svd(overlap)
+    return left @ right
+
+
 def _root(second: Array) -> Array:
     """A square root that exists for singular moments too."""
     values, vectors = np.linalg.eigh(second)

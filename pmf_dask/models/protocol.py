@@ -15,6 +15,8 @@ import numpy as np
 
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.domains import Domain
+from pmf_dask.models.structures.base import Structure
+from pmf_dask.models.structures.cp import CP
 
 Rows = dict[str, Array]  # one line per row, all modes in one table
 Shared = dict[str, Any]  # numbers, arrays and dicts of these; never changed in place
@@ -117,19 +119,20 @@ def holds_every_row(model: Model) -> bool:
     return getattr(model, "holds_every_row", False)
 
 
+def structure_of(model: Any, order: int) -> Structure:
+    return getattr(model, "structure", None) or CP((model.rank,), order, model.rotates)
+
+
 class Model(Protocol):
     """Travels to workers, so it is small and holds no data."""
 
     @property
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """The length of the widest mode's factors."""
 
     @property
     def likelihood(self) -> str:
         """The name under which `predictive` knows it."""
-
-    @property
-    def rotates(self) -> bool:
-        """Whether any change of basis, and not only a rescaling, leaves the likelihood alone."""
 
     @property
     def domain(self) -> Domain:
@@ -172,7 +175,7 @@ class Model(Protocol):
         """Whether an optimizing method has met its tolerance."""
 
     def effective_rank(self, shared: Shared, strengths: Array) -> int:
-        """How many components are in use. A strength is one's root mean square over the cells."""
+        """How many components of one of its ranks are in use, given the structure's strengths."""
 
     def report_rows(self, rows: Rows, shared: Shared, mode: int) -> dict[str, Array]:
         """Rows as a run stores them: unpadded, and in the data's units."""

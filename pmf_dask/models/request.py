@@ -51,11 +51,17 @@ class Request:
     absent: str
     warmup: int
     settings: Settings
+    ranks: tuple[int, ...] = ()  # of Tucker or a train; `rank` is then the largest
     samples: int = 0  # the mode that `settings.samples` names
     time: int | None = None  # and that of `settings.time`
     side: dict[int, Array] = field(
         default_factory=dict
     )  # by mode: (rows, features), NaN if unknown
+
+    @property
+    def stated_rank(self) -> int | list[int]:
+        """As a summary gives it."""
+        return list(self.ranks) or self.rank
 
     def with_settings(self, **changes: Any) -> Request:
         return replace(self, settings=self.settings.model_copy(update=changes))

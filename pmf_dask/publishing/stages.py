@@ -157,7 +157,7 @@ class Stages:
 
         Also returns whether that unfinished run must be given up, its parent being gone.
         """
-        rank = plan.settle(options, data.shape)[0].rank
+        rank = plan.settle(options, data.shape)[0].stated_rank
 
         def starting_from(parent: str | None) -> FitOptions:
             return options.model_copy(update={"init": parent, "rank": rank})

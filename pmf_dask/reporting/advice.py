@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pmf_dask.models.catalogue import SAMPLERS, VARIATIONAL
+import numpy as np
+
+from pmf_dask.describe import as_text
+from pmf_dask.models.catalogue import PRESETS, SAMPLERS, VARIATIONAL
 from pmf_dask.reporting.evidence import HeldOutDetail
 
 _COVERAGE_SLACK = 0.03
@@ -31,7 +34,7 @@ def next_steps(
     summary: dict[str, Any], detail: HeldOutDetail | None, baseline: float | None
 ) -> list[str]:
     steps = _about_convergence(summary)
-    heldout, rank, in_use = summary["heldout"], summary["rank"], summary["effective_rank"]
+    heldout = summary["heldout"]
     if heldout is None and "fold_in" not in summary:
         steps.append("Nothing is held out, so accuracy is unknown. Ingest with --holdout 0.1.")
     if heldout and baseline is not None and heldout["rmse"] >= baseline:
@@ -47,15 +50,21 @@ def next_steps(
             steps.append(f"{coverage} Do not rely on them; try {cure}.")
         elif heldout["coverage_90"] > 0.9 + slack and not detail.is_discrete:
             steps.append(f"{coverage} They are too wide; look for outliers that inflate the noise.")
-    if in_use == 0:
-        steps.append("No component is in use: beyond biases, the data shows no low-rank structure.")
-    elif in_use == rank < sorted(summary["shape"])[-2]:
-        steps.append(f"All {rank} components are in use. Try a higher --rank, or select-rank.")
-    elif 2 * in_use < rank:
-        steps.append(
-            f"Only {in_use} of {rank} components are strong. Try a lower --rank for speed."
-        )
-    return steps or ["Nothing here needs attention."]
+    return [*steps, *_about_rank(summary)] or ["Nothing here needs attention."]
+
+
+def _about_rank(summary: dict[str, Any]) -> list[str]:
+    ranks, in_use = np.ravel(summary["rank"]), np.ravel(summary["effective_rank"])
+    limits = PRESETS[summary["model"]].structure.useful_ranks(summary["shape"])
+    rank, used = as_text(summary["rank"]), as_text(summary["effective_rank"])
+    if not in_use.any():
+        return ["No component is in use: beyond biases, the data shows no low-rank structure."]
+    if ((in_use == ranks) & (ranks < limits)).any():
+        full = f"All {rank}" if (in_use == ranks).all() else f"{used} of {rank}"
+        return [f"{full} components are in use. Try a higher --rank, or select-rank."]
+    if (2 * in_use < ranks).any():
+        return [f"Only {used} of {rank} components are strong. Try a lower --rank for speed."]
+    return []
 
 
 def _about_convergence(summary: dict[str, Any]) -> list[str]:

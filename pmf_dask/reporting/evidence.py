@@ -9,16 +9,12 @@ import numpy as np
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.predictive import PREDICTIVES
 from pmf_dask.results.signal import signal_at, trained_positions
-from pmf_dask.serving.summaries import summary_rows
-from pmf_dask.storage.checkpoints import row_chunks
 from pmf_dask.storage.dataset import DatasetReader
-from pmf_dask.storage.labels import label_text
 from pmf_dask.storage.run import FACTORS, RunReader
 
 LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _SAMPLE_CELLS, _SAMPLE_PARTS = 50_000, 8
 _DEGREE_GROUPS = 6
-_TOP_LABELS = 5
 
 
 @dataclass(frozen=True)
@@ -36,14 +32,6 @@ class HeldOutDetail:
     coverage: list[float]  # at each of LEVELS
     by_degree: list[list[DegreeGroup]]  # by mode
     is_discrete: bool  # intervals of whole numbers hold more than their level
-
-
-@dataclass(frozen=True)
-class Component:
-    number: int
-    strength: float
-    highest: list[list[str]]  # by mode
-    lowest: list[list[str]]  # of those below zero
 
 
 def heldout_detail(run: RunReader, data: DatasetReader) -> HeldOutDetail:
@@ -74,16 +62,6 @@ def heldout_detail(run: RunReader, data: DatasetReader) -> HeldOutDetail:
     return HeldOutDetail(len(value), coverage, by_degree, not (columns["upper"] % 1).any())
 
 
-def components(run: RunReader) -> list[Component]:
-    """The strongest first. A strength is the root mean square that one adds to a cell."""
-    squares, ends = zip(*(_scan(run, mode) for mode in range(len(run.labels))), strict=True)
-    strength = np.sqrt(squares).prod(axis=0)
-    return [
-        Component(k, float(strength[k]), [own[0][k] for own in ends], [own[1][k] for own in ends])
-        for k in np.argsort(-strength, kind="stable").tolist()
-    ]
-
-
 def _sample(run: RunReader, data: DatasetReader) -> list[Array]:
     count, rng, drawn = len(data.manifest.heldout_checksums), np.random.default_rng(0), []
     parts = range(0, count, -(-count // _SAMPLE_PARTS))
@@ -99,32 +77,3 @@ def _degree_groups(degree: Array) -> list[Array]:
     edges = np.quantile(degree, np.arange(1, _DEGREE_GROUPS) / _DEGREE_GROUPS, method="lower")
     group = np.searchsorted(np.unique([0, *edges]), degree)
     return [group == number for number in np.unique(group)]
-
-
-def _scan(run: RunReader, mode: int) -> tuple[Array, list[list[list[str]]]]:
-    """Each component's mean square, and the labels at its high and at its low end."""
-    size, squares, positions, values = len(run.labels[mode]), [], [], []
-    for rows in row_chunks(range(size)):
-        factors = summary_rows(run, mode, np.asarray(rows))["factors"].astype(np.float64)
-        squares.append((factors**2).sum(axis=0) / size)
-        order = np.argsort(factors, axis=0)
-        order = order[
-            np.unique(
-                np.r_[:_TOP_LABELS, -_TOP_LABELS:0].clip(-len(rows), len(rows) - 1) % len(rows)
-            )
-        ]
-        positions.append(rows.start + order)
-        values.append(np.take_along_axis(factors, order, 0))
-    labels, ends = run.labels[mode].values(), []
-    for sign in (1, -1):
-        ends.append(
-            [
-                label_text(
-                    labels.take(at[own > 0][np.argsort(-own[own > 0])[:_TOP_LABELS]])
-                ).to_pylist()
-                for at, own in zip(
-                    np.concatenate(positions).T, sign * np.concatenate(values).T, strict=True
-                )
-            ]
-        )
-    return np.sum(squares, axis=0), ends

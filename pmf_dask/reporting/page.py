@@ -13,7 +13,7 @@ import numpy as np
 from pmf_dask.describe import as_text
 from pmf_dask.diagnostics.convergence import PREDICTION
 from pmf_dask.errors import InputError
-from pmf_dask.reporting import advice, evidence
+from pmf_dask.reporting import advice, components, evidence
 from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.run import RunReader
 from pmf_dask.storage.store import Location, Store
@@ -49,7 +49,7 @@ def render(run: RunReader, data: DatasetReader | None, baseline: float | None) -
     """Without the data set the page lacks what needs the held-out cells."""
     from pmf_dask.reporting import figures  # Matplotlib is slow to import
 
-    summary, components = run.summary(), evidence.components(run)
+    summary = run.summary()
     detail = evidence.heldout_detail(run, data) if data and summary["heldout"] else None
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"text": as_text, "figure": _figure, "percent": "{:.1%}".format}
@@ -64,8 +64,8 @@ def render(run: RunReader, data: DatasetReader | None, baseline: float | None) -
         figures=figures,
         traces=_traces(run),
         mixing=_mixing(run),
-        strengths=[component.strength for component in components],
-        components=components[: min(max(summary["effective_rank"], 1), _LISTED_COMPONENTS)],
+        groups=components.groups(run),
+        listed=_LISTED_COMPONENTS,
     )
 
 

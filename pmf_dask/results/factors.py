@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pmf_dask.kernels.layout import Array
-from pmf_dask.models.protocol import Model
-from pmf_dask.results.alignment import align, balanced_reference
+from pmf_dask.models.protocol import Model, structure_of
+from pmf_dask.models.structures.base import Whole
+from pmf_dask.results.structure import component_names
 from pmf_dask.results.tasks import map_in_order
 from pmf_dask.storage.arrays import checksum, create_array, open_array
 from pmf_dask.storage.checkpoints import Snapshot, read_rows, row_chunks
@@ -21,8 +22,8 @@ from pmf_dask.storage.run import FACTORS, POSTERIOR, RunReader, chunk_key
 if TYPE_CHECKING:
     from distributed import Client
 
-COMPONENTS = ("component", "component_2")
 Checksums = dict[str, str]
+Written = tuple[Checksums, list[Array]]  # with each mode's second moments in `factors`
 
 
 @dataclass(frozen=True)
@@ -32,21 +33,21 @@ class RowWriter:
     run: RunReader
     model: Model
 
-    def create(self, group: str, examples: dict[str, Array], modes: Sequence[int] = ()) -> None:
-        """An array for each of `modes` (or all) and each example, which is one row of it."""
+    def create(self, group: str, mode: int, examples: dict[str, Array]) -> None:
+        """An array for each example, which is one row of it."""
         manifest, drawn = self.run.manifest, group == POSTERIOR
-        for mode in [manifest.modes[number] for number in modes] or manifest.modes:
-            for name, example in examples.items():
-                rows = min(mode.size, manifest.chunk_rows)
-                create_array(
-                    self.run.store,
-                    f"{group}/{mode.name}_{name}",
-                    (*(manifest.chains, manifest.draws) * drawn, mode.size, *example.shape),
-                    example.dtype,
-                    chunks=(*(1, manifest.chunk_draws) * drawn, rows, *example.shape),
-                    dimensions=(*("chain", "draw") * drawn, mode.name, *COMPONENTS[: example.ndim]),
-                    compress=False,
-                )
+        info, components = manifest.modes[mode], component_names(manifest, mode)
+        rows = min(info.size, manifest.chunk_rows)
+        for name, example in examples.items():
+            create_array(
+                self.run.store,
+                f"{group}/{info.name}_{name}",
+                (*(manifest.chains, manifest.draws) * drawn, info.size, *example.shape),
+                example.dtype,
+                chunks=(*(1, manifest.chunk_draws) * drawn, rows, *example.shape),
+                dimensions=(*("chain", "draw") * drawn, info.name, *components[: example.ndim]),
+                compress=False,
+            )
 
     def chunks(self) -> Iterator[tuple[int, range]]:
         for mode, info in enumerate(self.run.manifest.modes):
@@ -69,65 +70,79 @@ class RowWriter:
             checksums[chunk_key(path, *(draws or ()), rows.start)] = checksum(values)
         return checksums
 
-    def second_moments(self, parts: list[tuple[int, Array]]) -> Array:
+    def second_moments(self, parts: list[tuple[int, Array]]) -> list[Array]:
         """Each mode's mean of uuᵀ, from its chunks' sums."""
-        modes = self.run.manifest.modes
-        return np.array(
-            [sum(p for m, p in parts if m == mode) / info.size for mode, info in enumerate(modes)]
-        )
+        modes = enumerate(self.run.manifest.modes)
+        return [np.sum([p for m, p in parts if m == mode], 0) / info.size for mode, info in modes]
 
 
-def write_state(client: Client, writer: RowWriter, state: Snapshot) -> tuple[Checksums, Array]:
-    """Store an optimizer's rows as `factors`. Also returns the second moments of their means."""
-    writer.create(FACTORS, _examples(writer, state))
+def write_state(client: Client, writer: RowWriter, state: Snapshot) -> Written:
+    """Store an optimizer's rows as `factors`."""
+    for mode, examples in _examples(writer, state):
+        writer.create(FACTORS, mode, examples)
     return _write_summary(client, writer, partial(_copy_chunk, writer, state))
 
 
 def write_draws(
-    client: Client, writer: RowWriter, draws: list[list[Snapshot]]
-) -> tuple[Checksums, Array, Array]:
+    client: Client, writer: RowWriter, draws: list[list[Snapshot]], wholes: Sequence[Whole]
+) -> tuple[Written, Array]:
     """Store each chain's draws as `posterior`, and their aligned moments as `factors`.
 
-    Also returns the second moments, and the bases that align each draw and mode.
+    `wholes` are the draws' global values, chain after chain. Also returns the bases that align
+    each draw and mode, padded to one size.
     """
     manifest, reference = writer.run.manifest, draws[0][-1]
-    examples = _examples(writer, reference)
-    writer.create(POSTERIOR, examples)
-    writer.create(FACTORS, examples | {_variance_of(name): e for name, e in examples.items()})
+    for mode, examples in _examples(writer, reference):
+        for group, arrays in _with_summary(examples).items():
+            writer.create(group, mode, arrays)
     groups = [
         ((chain, first), draws[chain][first : first + manifest.chunk_draws])
         for chain, first in manifest.draw_groups
     ]
     copied = list(map_in_order(client, partial(_copy_draws, writer, reference), groups))
     checksums = {key: value for own, _ in copied for key, value in own.items()}
-    moments = np.concatenate([own for _, own in copied])
-    rotates = writer.model.rotates
-    target = balanced_reference(moments[manifest.draws - 1, 0], rotates)
-    bases = np.array([align(seconds, crosses, target, rotates) for seconds, crosses in moments])
+    moments = [np.concatenate(mode) for mode in zip(*(own for _, own in copied), strict=True)]
+    bases = _aligning_bases(writer.model, wholes, moments, manifest.draws - 1)
     stored = RunReader(writer.run.store, manifest.model_copy(update={"checksums": checksums}))
     summarize = partial(summarize_chunk, RowWriter(stored, writer.model), bases)
     summary_checksums, seconds = _write_summary(client, writer, summarize)
-    return checksums | summary_checksums, seconds, bases
+    return (checksums | summary_checksums, seconds), bases
+
+
+def _aligning_bases(
+    model: Model, wholes: Sequence[Whole], moments: list[Array], reference: int
+) -> Array:
+    structure = structure_of(model, len(moments))
+    target = structure.balanced(wholes[reference], [own[reference, 0] for own in moments])
+    bases = np.zeros((len(wholes), len(moments), model.rank, model.rank))
+    for draw, whole in enumerate(wholes):
+        seconds, crosses = zip(*(own[draw] for own in moments), strict=True)
+        for mode, basis in enumerate(structure.aligned(whole, seconds, crosses, target)):
+            bases[draw, mode, : len(basis), : len(basis)] = basis
+    return bases
 
 
 def examples_of(run: RunReader, mode: int) -> dict[str, dict[str, Array]]:
     """By group, one row of each array that a finished run has for every row."""
     prefix = f"{FACTORS}/{run.mode_names[mode]}_"
     rows = {name: run.rows(prefix + name, np.arange(1))[0, 0] for name in run.manifest.row_names}
-    if not run.manifest.sampled:
-        return {FACTORS: rows}
+    return _with_summary(rows) if run.manifest.sampled else {FACTORS: rows}
+
+
+def _with_summary(rows: dict[str, Array]) -> dict[str, dict[str, Array]]:
     return {POSTERIOR: rows, FACTORS: rows | {_variance_of(name): e for name, e in rows.items()}}
 
 
-def _examples(writer: RowWriter, snapshot: Snapshot) -> dict[str, Array]:
-    return {name: lines[0] for name, lines in writer.reported(snapshot, 0, range(1)).items()}
+def _examples(writer: RowWriter, snapshot: Snapshot) -> Iterator[tuple[int, dict[str, Array]]]:
+    for mode in range(len(writer.run.manifest.modes)):
+        yield mode, {name: a[0] for name, a in writer.reported(snapshot, mode, range(1)).items()}
 
 
 def _variance_of(name: str) -> str:
     return "variance" if name == "factors" else f"{name}_variance"
 
 
-def _write_summary(client: Client, writer: RowWriter, write_chunk: Any) -> tuple[Checksums, Array]:
+def _write_summary(client: Client, writer: RowWriter, write_chunk: Any) -> Written:
     chunks = list(writer.chunks())
     written: list[tuple[Checksums, Array]] = list(map_in_order(client, write_chunk, chunks))
     parts = [(mode, second) for (mode, _), (_, second) in zip(chunks, written, strict=True)]
@@ -144,8 +159,8 @@ def _copy_chunk(
 
 def _copy_draws(
     writer: RowWriter, reference: Snapshot, group: tuple[tuple[int, int], list[Snapshot]]
-) -> tuple[Checksums, Array]:
-    """Also returns (draw, 2, mode, R, R): each draw's moments with itself and the reference."""
+) -> tuple[Checksums, list[Array]]:
+    """Also returns each mode's (draw, 2, R, R): a draw's moments with itself and the reference."""
     draws, snapshots = group
     checksums: Checksums = {}
     parts = []
@@ -155,7 +170,7 @@ def _copy_draws(
         checksums |= writer.put(mode, rows, arrays, draws)
         factors, target = arrays["factors"], writer.reported(reference, mode, rows)["factors"]
         parts.append((mode, np.array([(u.T @ u, u.T @ target) for u in factors], np.float64)))
-    return checksums, np.moveaxis(writer.second_moments(parts), 0, 2)
+    return checksums, writer.second_moments(parts)
 
 
 def summarize_chunk(
@@ -170,7 +185,9 @@ def summarize_chunk(
         count = 0
         for group in run.manifest.draw_groups:
             for draw in run.rows(path, positions, group):
-                value = draw @ bases[count, mode].astype(draw.dtype) if name == "factors" else draw
+                value, width = draw, draw.shape[-1]
+                if name == "factors":
+                    value = draw @ bases[count, mode, :width, :width].astype(draw.dtype)
                 count += 1
                 step = value - mean  # Welford's update
                 mean = mean + step / count

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pmf_dask.kernels.cells import point_values, variances
 from pmf_dask.kernels.layout import Array, padded
 from pmf_dask.models.predictive import PREDICTIVES, Signal
+from pmf_dask.models.structures.base import Spreads
 from pmf_dask.results.side import has_side, side_offsets
+from pmf_dask.results.structure import structure_in
 from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.run import FACTORS, POSTERIOR, RunReader
 
@@ -62,9 +64,9 @@ def stream_draws(run: RunReader, positions: list[Array]) -> Iterator[Draw]:
 
 def signal_at(run: RunReader, index: Array) -> Signal:
     """`index` is (cells, order). A row given as -1 is a new one, and follows its prior."""
-    table, views = _CellRows(index), PREDICTIVES[run.manifest.likelihood].views
+    table, views = _CellRows(run, index), PREDICTIVES[run.manifest.likelihood].views
     mean, spread, within = np.zeros((3, len(index)))
-    mean_squares: dict[str, Any] = dict.fromkeys(run.manifest.whole_names, 0.0)
+    mean_squares: dict[str, Any] = defaultdict(float)
     count, others = 0, []
     for count, draw in enumerate(table.draws(run), 1):
         value, variance = table.moments(draw)
@@ -78,12 +80,12 @@ def signal_at(run: RunReader, index: Array) -> Signal:
             table.moments(Draw([rows, *draw.rows[1:]], [prior, *draw.modes[1:]], draw.whole))
             for rows, prior in views(draw.rows[0], draw.modes[0])
         ]
-    return Signal(mean, spread / max(count - 1, 1) + within / count, mean_squares, others)
+    return Signal(mean, spread / max(count - 1, 1) + within / count, dict(mean_squares), others)
 
 
 def signal_by_draw(run: RunReader, index: Array) -> Iterator[Signal]:
     """The signal at `index` given each draw in turn."""
-    table = _CellRows(index)
+    table = _CellRows(run, index)
     for draw in table.draws(run):
         yield Signal(*table.moments(draw), table.squared_scalars(draw))
 
@@ -100,7 +102,8 @@ class _CellRows:
     A mode's last row is its prior, and those before it that only have features differ in the mean.
     """
 
-    def __init__(self, index: Array) -> None:
+    def __init__(self, run: RunReader, index: Array) -> None:
+        self.structure = structure_in(run.manifest)
         self.positions, self.parts, columns, size = [], [], [], 0
         self.described, self.priors = [], []
         for column in index.T:
@@ -129,7 +132,8 @@ class _CellRows:
 
     def squared_scalars(self, draw: Draw) -> dict[str, Any]:
         """By cell, for a scalar NAME that each row multiplies by its NAME_ratio."""
-        squares: dict[str, Any] = {name: float(x) ** 2 for name, x in draw.whole.items()}
+        scalars = {name: x for name, x in draw.whole.items() if np.ndim(x) == 0}
+        squares: dict[str, Any] = {name: float(x) ** 2 for name, x in scalars.items()}
         for name in (name for name in draw.whole if f"{name}_ratio" in draw.rows[0]):
             ratios = np.ones(self.size)
             for part, rows in zip(self.parts, draw.rows, strict=True):
@@ -139,16 +143,18 @@ class _CellRows:
         return squares
 
     def moments(self, draw: Draw) -> tuple[Array, Array]:
-        rank = draw.rows[0]["factors"].shape[1]
+        rank = max(rows["factors"].shape[1] for rows in draw.rows)
         mean = self._table(draw, "factors", "prior_mean", (padded(rank),))
         bias = self._table(draw, "bias", "bias_prior_mean", ())
-        value = point_values(self.cells, mean, bias) + draw.whole.get("intercept", 0.0)
+        value = self.structure.values(draw.whole, self.cells, mean, bias)
+        value += draw.whole.get("intercept", 0.0)
         variance = np.full(len(value), draw.whole.get("intercept_variance", 0.0))
         has_spread = {"variance", "covariance"} & draw.rows[0].keys()
         uncertain: Any = slice(None) if has_spread else self.has_new_row
         if len(cells := self.cells[uncertain]):
             diagonal = self._table(draw, "variance", None, (rank,))
-            variance[uncertain] += variances(cells, mean, diagonal, *self._covariances(draw), rank)
+            spreads = Spreads(diagonal, *self._covariances(draw, rank))
+            variance[uncertain] += self.structure.variances(draw.whole, cells, mean, spreads)
             bias_variance = self._table(draw, "bias_variance", "bias_prior_variance", ())
             variance[uncertain] += bias_variance[cells].sum(axis=1, dtype=np.float64)
         return value, variance
@@ -156,27 +162,31 @@ class _CellRows:
     def _table(self, draw: Draw, name: str, prior: str | None, line: tuple[int, ...]) -> Array:
         """Zeros stand for padding and for whatever the model lacks."""
         table = np.zeros((self.size, *line), draw.rows[0]["factors"].dtype)
-        filled = table[:, : draw.rows[0]["factors"].shape[1]] if line else table
         for part, new, rows, mode in zip(
             self.parts, self.priors, draw.rows, draw.modes, strict=True
         ):
+            filled = table[:, : rows["factors"].shape[1]] if line else table
             if name in rows:
                 filled[part] = rows[name]
             if prior in mode:
                 filled[new] = mode[prior]
         return table
 
-    def _covariances(self, draw: Draw) -> tuple[Array, Array]:
+    def _covariances(self, draw: Draw, rank: int) -> tuple[Array, Array]:
         """The full covariances that there are, and each row's slot among them."""
         dtype = draw.rows[0]["factors"].dtype
-        priors = np.array([mode["prior_covariance"] for mode in draw.modes], dtype)
-        slots, stacked = np.full(self.size, -1), [priors]
+        slots = np.full(self.size, -1)
+        stacked = [mode["prior_covariance"][None] for mode in draw.modes]
         for mode, (part, new) in enumerate(zip(self.parts, self.priors, strict=True)):
             slots[new] = mode
             if "covariance" in draw.rows[mode]:
                 slots[part] = sum(map(len, stacked)) + np.arange(part.stop - part.start)
                 stacked.append(draw.rows[mode]["covariance"])
-        return np.concatenate(stacked), slots
+        dense, start = np.zeros((sum(map(len, stacked)), rank, rank), dtype), 0
+        for own in stacked:
+            dense[start : start + len(own), : own.shape[1], : own.shape[1]] = own
+            start += len(own)
+        return dense, slots
 
 
 def _select(arrays: dict[str, Array], where: Any) -> dict[str, Any]:

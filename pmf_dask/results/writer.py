@@ -13,12 +13,14 @@ from pmf_dask.diagnostics import heldout, theory
 from pmf_dask.diagnostics.convergence import PREDICTION, Convergence
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.predictive import PREDICTIVES
-from pmf_dask.models.protocol import HasSideWeights, Model
-from pmf_dask.results.alignment import strengths
-from pmf_dask.results.factors import COMPONENTS, RowWriter, write_draws, write_state
+from pmf_dask.models.protocol import HasSideWeights, Model, structure_of
+from pmf_dask.models.structures.base import Whole
+from pmf_dask.models.structures.cp import CP
+from pmf_dask.results.factors import RowWriter, write_draws, write_state
 from pmf_dask.results.side import Side
 from pmf_dask.results.signal import heldout_signal
 from pmf_dask.results.state import keep_chains, keep_draws
+from pmf_dask.results.structure import component_names
 from pmf_dask.results.tasks import map_in_order
 from pmf_dask.results.variance import NO_COMPONENTS, explained_variance
 from pmf_dask.storage.arrays import write_array
@@ -68,24 +70,28 @@ class RunWriter:
         )
         self.checksums: dict[str, str] = {}
         self.shared = [[read_packet(out, d.shared) for d in chain] for chain in outcome.draws]
+        self.reports = [[model.report_shared(shared) for shared in chain] for chain in self.shared]
+        self.structure = structure_of(model, len(data.shape))
+        self.layout = self._layout()
 
     def write(self) -> None:
-        outcome, layout = self.outcome, self._layout()
+        outcome, layout = self.outcome, self.layout
         rows = RowWriter(RunReader(self.out, layout), self.model)
-        draws = []
+        wholes = [whole for chain in self.reports for whole, _ in chain]
+        draws, aligned = [], wholes[0]
         if outcome.sampled:
-            self.checksums, seconds, bases = write_draws(self.client, rows, outcome.draws)
-            draws = keep_draws(rows.run, self.shared, bases)
+            (self.checksums, seconds), bases = write_draws(self.client, rows, outcome.draws, wholes)
+            draws, aligned = keep_draws(rows.run, self.shared, bases), self._aligned(wholes, bases)
         else:
             self.checksums, seconds = write_state(self.client, rows, outcome.draws[0][0])
-        strength = strengths(seconds, self.model.rotates)
+        strengths = self.structure.strengths(aligned, seconds)
         self._write_modes()
-        self._write_globals()
+        self._write_globals(aligned)
         self._write_sides()
         self._write_traces()
-        self._write_diagnostics(strength)
-        effective_rank = self.model.effective_rank(self.shared[0][-1], strength)
-        figures = self._write_theory(effective_rank) | self._write_variance(strength)
+        self._write_diagnostics(strengths)
+        in_use = [self.model.effective_rank(self.shared[0][-1], own) for own in strengths]
+        figures = self._write_theory(in_use[0]) | self._write_variance(strengths[0])
         manifest = layout.model_copy(update={"checksums": self.checksums})
         score = partial(_score_part, RunReader(self.out, manifest), self.data)
         parts = range(len(self.data.manifest.heldout_checksums))
@@ -93,9 +99,9 @@ class RunWriter:
             outcome.summary
             | figures
             | {
-                "effective_rank": effective_rank,
+                "effective_rank": in_use[0] if isinstance(self.structure, CP) else in_use,
                 "verdict": outcome.convergence.verdict,
-                "reasons": outcome.convergence.reasons + [NO_COMPONENTS] * (effective_rank == 0),
+                "reasons": outcome.convergence.reasons + [NO_COMPONENTS] * (max(in_use) == 0),
                 "diagnostics": {
                     name: value if math.isfinite(value) else None
                     for name, value in outcome.convergence.figures.items()
@@ -107,9 +113,17 @@ class RunWriter:
         state = RunState(**outcome.origin, chains=ends, draws=draws)
         finish_run(self.out, manifest.model_copy(update={"summary": summary, "state": state}))
 
+    def _aligned(self, wholes: list[dict[str, Any]], bases: Array) -> dict[str, Array]:
+        """The mean of the draws' global arrays, in the basis of the `factors` group."""
+        widths = self.structure.widths
+        each = [
+            self.structure.turned(whole, [b[:w, :w] for b, w in zip(own, widths, strict=True)])
+            for whole, own in zip(wholes, bases, strict=True)
+        ]
+        return {name: np.mean([own[name] for own in each], axis=0) for name in each[0]}
+
     def _layout(self) -> RunManifest:
-        draws = self.outcome.draws
-        whole, modes = self.model.report_shared(self.shared[0][0])
+        draws, (whole, modes) = self.outcome.draws, self.reports[0][0]
         per_draw = min(max(self.data.shape), CHUNK_ROWS) * self.model.rank
         groups = math.ceil(len(draws[0]) / max(_CHUNK_VALUES // per_draw, 1))
         return RunManifest(
@@ -133,6 +147,8 @@ class RunWriter:
             checksums={},
             value_name=self.data.manifest.value_name,
             transform=self.data.manifest.transform,
+            structure=self.structure.name,
+            ranks=list(self.structure.ranks),
         )
 
     def _put(self, path: str, values: Any, *dimensions: str) -> None:
@@ -151,37 +167,48 @@ class RunWriter:
             labels = self.data.labels(mode)
             for path in (f"{group}/{info.name}" for group in groups):
                 self.checksums[path] = write_labels(self.out, path, labels, info.name)
+        widths = enumerate(self.structure.widths)
+        components = {component_names(self.layout, m)[0]: np.arange(w) for m, w in widths}
         for group in groups:
-            self._put_coordinates(group, component=np.arange(self.model.rank))
+            self._put_coordinates(group, **components)
 
-    def _write_globals(self) -> None:
-        outcome = self.outcome
-        reports = [[self._named_globals(shared) for shared in chain] for chain in self.shared]
+    def _write_globals(self, aligned: Whole) -> None:
+        outcome, dimensions = self.outcome, self._global_dimensions()
+        reports = [[self._named_globals(*report) for report in chain] for chain in self.reports]
         arrays = {
             name: np.array([[report[name] for report in chain] for chain in reports])
             for name in reports[0][0]
         }
         for name, array in arrays.items():
-            if array.ndim == 2 or not outcome.sampled:  # draws differ in their basis
-                self._put(
-                    f"{FACTORS}/{name}", array.mean(axis=(0, 1)), *COMPONENTS[: array.ndim - 2]
-                )
+            if name in aligned:
+                self._put(f"{FACTORS}/{name}", aligned[name], *dimensions[name])
+            elif array.ndim == 2 or not outcome.sampled:  # draws differ in their basis
+                self._put(f"{FACTORS}/{name}", array.mean(axis=(0, 1)), *dimensions[name])
         draws = np.array(outcome.draw_sweeps)
         if not outcome.sampled:
-            rng, draws = (
-                np.random.default_rng(outcome.summary["seed"]),
-                np.arange(outcome.scalar_draws),
-            )
+            rng = np.random.default_rng(outcome.summary["seed"])
+            draws = np.arange(outcome.scalar_draws)
             scalars = self.model.draw_scalars(self.shared[0][0], len(draws), rng)
             arrays = {name: values[None] for name, values in scalars.items()}
         for name, array in arrays.items():
-            self._put(f"{POSTERIOR}/{name}", array, "chain", "draw", *COMPONENTS[: array.ndim - 2])
+            self._put(f"{POSTERIOR}/{name}", array, "chain", "draw", *dimensions.get(name, ()))
         self._put_coordinates(POSTERIOR, chain=np.arange(len(reports)), draw=draws)
 
-    def _named_globals(self, shared: dict[str, Any]) -> dict[str, Any]:
-        whole, modes = self.model.report_shared(shared)
+    def _named_globals(self, whole: dict[str, Any], modes: list[dict[str, Any]]) -> dict[str, Any]:
         pairs = zip(self.data.manifest.modes, modes, strict=True)
         return whole | {f"{info.name}_{k}": v for info, own in pairs for k, v in own.items()}
+
+    def _global_dimensions(self) -> dict[str, Any]:
+        """An array of the whole model is a core, with an axis for each mode."""
+        whole, modes = self.reports[0][0]
+        names = [component_names(self.layout, mode) for mode in range(len(modes))]
+        return self._named_globals(
+            {name: [own[0] for own in names][: np.ndim(value)] for name, value in whole.items()},
+            [
+                {name: own[: np.ndim(value)] for name, value in mode.items()}
+                for own, mode in zip(names, modes, strict=True)
+            ],
+        )
 
     def _write_sides(self) -> None:
         for mode, side in self.outcome.sides.items():
@@ -212,9 +239,13 @@ class RunWriter:
                     f"{group}/{name}", trace[:, part], *("chain", "draw", "cell")[: trace.ndim]
                 )
 
-    def _write_diagnostics(self, strength: Array) -> None:
-        convergence = self.outcome.convergence
-        self._put("diagnostics/strength", strength, "component")
+    def _write_diagnostics(self, strengths: list[Array]) -> None:
+        convergence, most = self.outcome.convergence, max(map(len, strengths))
+        if isinstance(self.structure, CP):
+            self._put("diagnostics/strength", strengths[0], "component")
+        else:
+            lines = [np.pad(own, (0, most - len(own))) for own in strengths]
+            self._put("diagnostics/strength", lines, "bond", "component")
         if convergence.quantities:
             self._put_coordinates("diagnostics", quantity=np.array(convergence.quantities, object))
         for name, values in convergence.measures.items():

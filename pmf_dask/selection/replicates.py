@@ -8,13 +8,15 @@ same in all replicates, so WAIC would count its sampling noise n times.
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from distributed import Client
 from scipy.special import gammaln
 
 from pmf_dask.kernels.layout import Array
-from pmf_dask.results.signal import signal_by_draw
+from pmf_dask.results.signal import signal_by_draw, stream_draws
+from pmf_dask.results.structure import structure_in
 from pmf_dask.results.tasks import map_in_order
 from pmf_dask.selection.cells import stored_cells
 from pmf_dask.storage.dataset import DatasetReader, Role
@@ -43,11 +45,16 @@ def _total_rate(client: Client, run: RunReader, data: DatasetReader) -> Array:
     stored = sum(map_in_order(client, partial(_stored_rate, run, data, zero), numbers), np.zeros(1))
     if not zero:
         return stored
-    by_component = np.ones(1)
-    for mode in range(len(data.shape)):
-        chunks = map_in_order(client, partial(_column_sums, run, mode), _row_chunks(run, mode))
-        by_component = by_component * sum(chunks)
-    return by_component.sum(axis=1) - stored
+    sums: list[Any] = [
+        sum(map_in_order(client, partial(_column_sums, run, mode), _row_chunks(run, mode)))
+        for mode in range(len(data.shape))
+    ]
+    structure, draws = structure_in(run.manifest), stream_draws(run, [np.arange(0)] * len(sums))
+    totals = [
+        np.vdot(own, structure.design(draw.whole, 0, [line[None] for line in others]))
+        for draw, (own, *others) in zip(draws, zip(*sums, strict=True), strict=True)
+    ]
+    return np.array(totals) - stored
 
 
 def _stored_rate(run: RunReader, data: DatasetReader, masked: bool, number: int) -> Array:

@@ -21,7 +21,7 @@ def summarize(criterion: str, runs: list[RunReader], scores: Scores) -> dict[str
     fits = [run.manifest.summary for run in runs]
     lines = [
         {
-            "rank": fit["rank"],
+            "rank": int(np.max(fit["rank"])),
             "score": float(scores.values[at]),
             "standard_error": None if scores.errors is None else float(scores.errors[at]),
             "effective_rank": fit["effective_rank"],
@@ -48,7 +48,7 @@ def _advice(lines: list[dict[str, Any]], best: dict[str, Any]) -> list[str]:
             f"Rank {top['rank']} scores highest, but too narrowly to tell it from the smaller "
             f"rank {best['rank']}."
         )
-    if best["effective_rank"] < best["rank"]:
+    if np.max(best["effective_rank"]) < best["rank"]:
         notes.append(f"The best fit uses {best['effective_rank']} of its components.")
     elif best is lines[-1]:
         notes.append("The best rank is the largest that was tried. Add larger ones to --ranks.")

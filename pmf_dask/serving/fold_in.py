@@ -154,7 +154,7 @@ def _write(client: Client, folding: _Folding) -> None:
     layout, out, name = writer.run.manifest, writer.run.store, parent.mode_names[mode]
     examples = examples_of(parent, mode)
     for group, arrays in examples.items():
-        writer.create(group, arrays, [mode])
+        writer.create(group, mode, arrays)
     chunks, groups = list(row_chunks(range(data.shape[mode]))), len(folding.state.draws) or 1
     tasks = [(chunk, group) for chunk in chunks for group in range(groups)]
     solved = list(map_in_order(client, folding.solve, tasks))

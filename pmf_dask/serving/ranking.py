@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -13,6 +13,7 @@ from scipy import sparse
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.predictive import PREDICTIVES, Signal
 from pmf_dask.models.protocol import Rows
+from pmf_dask.models.structures.base import Structure, Whole
 from pmf_dask.results.signal import Draw
 from pmf_dask.serving.entries import RunEntries
 from pmf_dask.storage.dataset import Role
@@ -67,19 +68,33 @@ def in_order(picks: Picks) -> tuple[Picks, Array]:
     return Picks(*taken), order
 
 
-def product_of(modes: list[Rows]) -> Rows:
-    """Rows of several modes as one, with the mean and variance of their product."""
-    return reduce(_times, modes)
+def product_of(structure: Structure, whole: Whole, ranked: int, modes: list[Rows]) -> Rows:
+    """The other modes' rows as one, whose factors multiply those of the ranked mode.
 
+    Their variance is exact for CP. For the others it takes terms that share a row as independent.
+    """
 
-def _times(left: Rows, right: Rows) -> Rows:
+    def design(values: Whole, lines: Iterable[Array]) -> Array:
+        return structure.design(values, ranked, list(lines))
+
     joined = {
-        name: left[name] * right[name] if name.endswith("factors") else left[name] + right[name]
-        for name in left
+        name: design(whole, (own[name] for own in modes))
+        if name.endswith("factors")
+        else reduce(np.add, (own[name] for own in modes))
+        for name in modes[0]
+        if name != "variance"
     }
-    if "variance" in left:
-        joined["variance"] = left["variance"] * (right["variance"] + right["factors"] ** 2)
-        joined["variance"] += left["factors"] ** 2 * right["variance"]
+    if "variance" in modes[0]:
+        squared = {name: np.square(value) for name, value in whole.items()}
+        means = [own["factors"] ** 2 for own in modes]
+        seconds = [mean + own["variance"] for mean, own in zip(means, modes, strict=True)]
+        joined["variance"] = reduce(
+            np.add,
+            (
+                design(squared, [*means[:n], own["variance"], *seconds[n + 1 :]])
+                for n, own in enumerate(modes)
+            ),
+        )
     return joined
 
 

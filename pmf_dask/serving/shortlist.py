@@ -17,6 +17,7 @@ from pmf_dask.kernels.layout import Array
 from pmf_dask.models.predictive import PREDICTIVES
 from pmf_dask.models.protocol import Rows
 from pmf_dask.results.signal import signal_at, trained_positions
+from pmf_dask.results.structure import structure_in, summary_core
 from pmf_dask.serving.ranking import Picks, best_unseen, in_order, product_of, signal_tile
 from pmf_dask.serving.summaries import summary_rows
 from pmf_dask.storage.run import RunReader
@@ -41,7 +42,8 @@ class Shortlisting:
         top, length = min(top, len(self.candidates)), first_length(top)
         picks = Picks(np.empty((len(queries), top), np.int32), np.empty((len(queries), top)))
         others = [mode for mode in range(queries.shape[1]) if mode != self.ranked]
-        own = product_of([summary_rows(self.run, mode, queries[:, mode]) for mode in others])
+        rows = [summary_rows(self.run, mode, queries[:, mode]) for mode in others]
+        own = product_of(structure_in(self.run.manifest), summary_core(self.run), self.ranked, rows)
         candidates = summary_rows(self.run, self.ranked, self.candidates)
         unsettled = np.arange(len(queries))
         while len(unsettled):

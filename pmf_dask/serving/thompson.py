@@ -12,7 +12,10 @@ from scipy import sparse
 
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.protocol import Rows
+from pmf_dask.models.structures.base import Whole
+from pmf_dask.models.structures.tucker import CORE, CORE_VARIANCE
 from pmf_dask.results.signal import Draw, stream_draws, trained_positions
+from pmf_dask.results.structure import structure_in
 from pmf_dask.serving.ranking import Picks, best_unseen, expected_values, product_of, signal_tile
 from pmf_dask.storage.run import RunReader
 
@@ -36,9 +39,9 @@ class Thompson:
             if not len(some := np.flatnonzero(choice == number)):
                 continue
             candidates = laws[self.ranked].sample(slice(None), rng)
-            own = product_of(
-                [law.sample(some, rng) for law in laws if law is not laws[self.ranked]]
-            )
+            rows = [law.sample(some, rng) for law in laws if law is not laws[self.ranked]]
+            whole = _drawn_core(draw.whole, laws[0].is_positive, rng)
+            own = product_of(structure_in(manifest), whole, self.ranked, rows)
             best = best_unseen(partial(signal_tile, own, candidates), seen[some], top)
             picks.candidate[some] = best.candidate
             picks.score[some] = expected_values(manifest.likelihood, draw, own, best.score)
@@ -72,7 +75,7 @@ class _RowLaw:
         if "bias" in rows:
             mean, spread = (prior.get(f"bias_prior_{part}", 0.0) for part in ("mean", "variance"))
             self._add("bias", rows, "bias_variance", mean, spread)
-        self._is_positive = (
+        self.is_positive = (
             "bias" not in rows and prior["prior_mean"].all() and self._mean["factors"].min() >= 0
         )
         if "covariance" in rows:
@@ -89,13 +92,28 @@ class _RowLaw:
         lines, drawn = self._lines[which], {}
         for name, means in self._mean.items():
             mean, variance = means[lines], self._variance[name][lines]
-            unsure = (variance > 0) & ((mean > 0) | (not self._is_positive))
             if name == "factors" and self._root is not None:
                 mean += np.einsum("ijk,ik->ij", self._root[lines], rng.normal(size=mean.shape))
-            elif self._is_positive:
-                scale = variance[unsure] / mean[unsure].astype(np.float64)
-                mean[unsure] = rng.gamma(mean[unsure] / scale, scale)
             else:
-                mean[unsure] = rng.normal(mean[unsure], np.sqrt(variance[unsure]))
+                _draw_in_place(mean, variance, self.is_positive, rng)
             drawn[name] = mean
         return drawn
+
+
+def _drawn_core(whole: Whole, is_positive: bool, rng: np.random.Generator) -> Whole:
+    if CORE_VARIANCE not in whole:
+        return whole
+    core = whole[CORE].copy()
+    _draw_in_place(core, whole[CORE_VARIANCE], is_positive, rng)
+    return {CORE: core}
+
+
+def _draw_in_place(
+    mean: Array, variance: Array, is_positive: bool, rng: np.random.Generator
+) -> None:
+    unsure = (variance > 0) & ((mean > 0) | (not is_positive))
+    if is_positive:
+        scale = variance[unsure] / mean[unsure].astype(np.float64)
+        mean[unsure] = rng.gamma(mean[unsure] / scale, scale)
+    else:
+        mean[unsure] = rng.normal(mean[unsure], np.sqrt(variance[unsure]))

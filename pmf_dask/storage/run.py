@@ -42,6 +42,8 @@ class RunManifest(Header):
     value_name: str | None = None
     transform: str | None = None  # of the data set's values
     state: RunState | None = None
+    structure: str = "cp"
+    ranks: list[int] = []  # of the structure; a run without them is CP
 
     @property
     def draw_groups(self) -> list[tuple[int, int]]:

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from pmf_dask.models.catalogue import ALIASES, PRESETS
-from tests.contract import counts, quadratic
+from tests.contract import counts, networks, quadratic
 
-ORACLES = quadratic.ORACLES | counts.ORACLES
+ORACLES = quadratic.ORACLES | networks.ORACLES | counts.ORACLES
 EVERY = [
     (name, m) for name, preset in PRESETS.items() if name not in ALIASES for m in preset.methods
 ]

@@ -67,7 +67,7 @@ class GaussianOracle:
         return replace(self.model, spec=replace(self.spec, noise_prior=(5.5, 5.0)))
 
     def _size(self, placed):
-        return 1 if placed.on_bias else self.spec.rank
+        return 1 if placed.on_bias else self.spec.width(placed.modes[0])
 
     def draw_prior(self, rng):
         spec = self.spec
@@ -124,10 +124,10 @@ class GaussianOracle:
             shared[name] = {"precision": precision, "shift": precision @ mean, "mean": mean}
             shared[name]["mean_energy"] = mean @ precision @ mean
         for mode, size in enumerate(self.spec.shape):
-            chain.mode(mode)["mean"][:, : self.spec.rank] = state["factors"][mode]
+            chain.mode(mode)["mean"][:, : self.spec.width(mode)] = state["factors"][mode]
             chain.mode(mode)["bias"][:] = state["bias"][mode]
             span = Span(chain.starts[mode], 0, size)
-            shared[f"mode {mode}"] = moment_sums(chain.rows, span, self.spec.rank)
+            shared[f"mode {mode}"] = moment_sums(chain.rows, span, self.spec.width(mode))
         chain.shared = chain.shared | shared
 
     def read(self, chain):
@@ -135,7 +135,7 @@ class GaussianOracle:
         return {
             "intercept": shared["intercept"],
             "noise": shared["noise"]["mean"],
-            "factors": [mode["mean"][:, : self.spec.rank].copy() for mode in modes],
+            "factors": [own["mean"][:, : self.spec.width(m)].copy() for m, own in enumerate(modes)],
             "bias": [mode["bias"].copy() for mode in modes],
             "priors": {
                 p.name: (shared[p.name]["mean"], shared[p.name]["precision"]) for p in self.priors
@@ -194,13 +194,13 @@ class GaussianOracle:
     def point_parameters(self, chain):
         """The arrays that MAP moves, each with whether it must be positive."""
         spec = self.spec
-        biases = [chain.mode(m)["bias"] for m in spec.modes if spec.unknowns(m) > spec.rank]
-        factors = chain.rows["mean"][:, : spec.rank]
-        return [(factors, spec.nonnegative), *((bias, False) for bias in biases)]
+        biases = [chain.mode(m)["bias"] for m in spec.modes if spec.unknowns(m) > spec.width(m)]
+        factors = [chain.mode(m)["mean"][:, : spec.width(m)] for m in spec.modes]
+        return [*((own, spec.nonnegative) for own in factors), *((own, False) for own in biases)]
 
     def log_ratios(self, chain, cells, values, count, rng):
         """ln p - ln q at `count` draws from q."""
-        shared, rank = chain.shared, self.spec.rank
+        shared = chain.shared
         state, ratio = {"factors": [], "bias": []}, np.zeros(count)
 
         def draw(law, shape=()):
@@ -210,6 +210,7 @@ class GaussianOracle:
             return drawn
 
         for mode, rows in enumerate(map(chain.mode, self.spec.modes)):
+            rank = self.spec.width(mode)
             spread, mean = rows["spread"], rows["mean"][:, :rank]
             if mode in self.spec.point_modes:
                 state["factors"].append(mean), state["bias"].append(rows["bias"])

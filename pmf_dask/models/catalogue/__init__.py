@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pmf_dask.models.catalogue import counts, gaussian
+from pmf_dask.models.catalogue import counts, gaussian, networks
 from pmf_dask.models.catalogue.preset import SAMPLERS, VARIATIONAL, Preset
 
 __all__ = ["ALIASES", "PRESETS", "SAMPLERS", "VARIATIONAL", "Preset"]
 
-PRESETS = gaussian.PRESETS | counts.PRESETS
+PRESETS = gaussian.PRESETS | networks.PRESETS | counts.PRESETS
 
 # Other names in the literature.
 ALIASES = gaussian.ALIASES | counts.ALIASES

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from pmf_dask.models.protocol import DataFacts, Model
 from pmf_dask.models.request import Request, Settings
+from pmf_dask.models.structures.base import Structure
+from pmf_dask.models.structures.cp import CP
 
 # The settings that a method takes, whatever the preset.
 METHOD_SETTINGS = {
@@ -38,6 +40,7 @@ class Preset:
     weighs: bool = False  # it takes a data set's weights
     side: bool = False  # it needs --side
     not_zero: tuple[str, str] | None = None  # why absent cells cannot be zeros, and what to use
+    structure: type[Structure] = CP
     likelihoods: dict[str, Preset] = field(default_factory=dict)  # the others that it can have
 
     def under(self, settings: Settings) -> Preset:

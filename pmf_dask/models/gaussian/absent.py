@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pmf_dask.kernels.layout import Array
-from pmf_dask.models.protocol import Sums
+from pmf_dask.models.protocol import Shared
+from pmf_dask.models.structures.base import Lines, Structure
 
 
 class ZeroRow(NamedTuple):
@@ -26,21 +27,24 @@ def no_cells(rank: int) -> ZeroRow:
     return ZeroRow(np.zeros((rank + 1, rank + 1)), np.zeros(rank + 1), 0.0)
 
 
-def zero_row(other_modes: list[Sums], intercept: float) -> ZeroRow:
-    rank = len(other_modes[0]["first"]) - 1
-    mean, second = np.ones(rank), np.ones((rank, rank))
-    offset, offset_variance, offset_times_h = intercept, 0.0, np.full(rank, intercept)
-    for sums in other_modes:
-        first, products = sums["first"] / sums["mass"], sums["second"] / sums["mass"]
-        offset_times_h = offset_times_h * first[:rank] + mean * products[rank, :rank]
-        mean, second = mean * first[:rank], second * products[:rank, :rank]
-        offset += first[rank]
-        offset_variance += products[rank, rank] - first[rank] ** 2
-    gram = np.ones((rank + 1, rank + 1))
-    gram[:rank, :rank], gram[rank, :rank], gram[:rank, rank] = second, mean, mean
-    cells = math.prod(float(sums["mass"]) for sums in other_modes)
+def zero_row(structure: Structure, shared: Shared, mode: int) -> ZeroRow:
+    """Over all cells the other modes' rows are independent, with their modes' moments."""
+    others = [shared[f"mode {other}"] for other in structure.others(mode)]
+    means = [sums["first"] / sums["mass"] for sums in others]
+    spreads = [s["second"] / s["mass"] - np.outer(m, m) for s, m in zip(others, means, strict=True)]
+    lines = [Lines(m[None, :-1], s[None, :-1, :-1]) for m, s in zip(means, spreads, strict=True)]
+    # Line 0 gives the mean of h, and line n + 1 its covariance with the nth bias.
+    varied = [np.tile(mean[:-1], (len(others) + 1, 1)) for mean in means]
+    for number, spread in enumerate(spreads):
+        varied[number][number + 1] = spread[-1, :-1]
+    mean, *with_biases = structure.design(shared, mode, varied)
+    mean = np.append(mean, 1.0)
+    gram = np.outer(mean, mean)
+    gram[:-1, :-1] += structure.covariance(shared, mode, lines)[0]
+    offset = shared["intercept"] + sum(mean[-1] for mean in means)
+    cells = math.prod(float(sums["mass"]) for sums in others)
     return ZeroRow(
         cells * gram,
-        -cells * np.append(offset_times_h, offset),
-        cells * (offset**2 + offset_variance),
+        -cells * (offset * mean + np.append(sum(with_biases), 0.0)),
+        cells * (offset**2 + sum(spread[-1, -1] for spread in spreads)),
     )

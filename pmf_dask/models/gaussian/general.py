@@ -46,7 +46,7 @@ class GeneralUpdate:
         return np.r_[*latents, cell_counts(self.spec, entries), record[0], self._gather(entries)[0]]
 
     def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
-        end, counts = 5 + gaussian.record_size(self.spec.rank), statistics[4:5]
+        end, counts = 5 + gaussian.record_size(self.problem.rank), statistics[4:5]
         problem, offsets = self._problem(span, statistics[None, end:], counts)
         table, record = as_table(rows, self._variational), statistics[None, 5:end]
         latents = Latents(statistics[0], statistics[1:2], statistics[2:4])
@@ -89,7 +89,7 @@ class GeneralUpdate:
             sums |= self._rescale(rows, span, totals, counts, excess)
             excess *= rows["scale"][at]
         sums["excess"] = excess.sum()
-        sums |= row_sums(as_table(rows, self._variational), at, spec.rank, totals.sum(axis=0))
+        sums |= row_sums(as_table(rows, self._variational), at, self.problem.rank, totals.sum(0))
         if design := spec.designs.get(self._mode):
             unknowns = unknowns_of(rows, span, spec.rank)[:, : offsets.shape[1]]
             sums["misfit"] += 2 * np.vdot(offsets @ self.prior_precision, unknowns)

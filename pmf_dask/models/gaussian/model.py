@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmf_dask.kernels.cells import point_values
 from pmf_dask.kernels.gaussian import record_size
 from pmf_dask.kernels.layout import Array, Entries, padded, tiled_size
 from pmf_dask.models import domains
@@ -34,6 +33,7 @@ from pmf_dask.models.protocol import (
     keep_shared,
 )
 from pmf_dask.models.stopping import has_converged, record_objective
+from pmf_dask.models.structures.base import Structure
 
 HELD_SWEEPS = 10  # VB prunes for good, so it holds the noise and priors until the rows fit
 FOLD_IN_PASSES = 50  # for rows that one solve does not settle
@@ -52,8 +52,8 @@ class GaussianModel(Reporting):
         return self.spec.rank
 
     @property
-    def rotates(self) -> bool:
-        return len(self.spec.shape) == 2 and not self.spec.nonnegative
+    def structure(self) -> Structure:
+        return self.spec.structure
 
     @property
     def likelihood(self) -> str:
@@ -103,15 +103,20 @@ class GaussianModel(Reporting):
         return start.first_steps(self.spec)
 
     def sweep(self, number: int) -> list[Step]:
-        spec, (method, learn, starting) = self.spec, self._phase(number)
+        spec, phase = self.spec, self._phase(number)
+        method, learn, starting = phase
         steps: list[Step] = []
-        if method == "vb" and learn and number > 1 and not (spec.stochastic or spec.flat):
+        if (
+            method == "vb"
+            and learn
+            and number > 1
+            and not (spec.stochastic or spec.flat or spec.network)
+        ):
             steps += rotation_steps(spec)
         if method not in ("gibbs", "vb") and number == spec.warmup + 1:
             steps += start.point_steps(spec)
             steps += [GlobalStep(partial(self._move_priors, method))] * spec.flat
-        for design in spec.designs.values():
-            steps += design.steps(method)
+        steps += self.before_rows(number, phase)
         passes = [(mode, Batch()) for mode in spec.order]
         if spec.stochastic:
             passes = spec.stochastic.passes(number, spec.modes)
@@ -121,6 +126,10 @@ class GaussianModel(Reporting):
         if spec.method != "gibbs":
             steps.append(GlobalStep(partial(self._judge, method, number)))
         return steps
+
+    def before_rows(self, number: int, phase: Phase) -> list[Step]:
+        """Global solves."""
+        return [step for own in self.spec.designs.values() for step in own.steps(phase.method)]
 
     def inherit(self, old: Shared) -> list[Step]:
         spec = self.spec
@@ -176,7 +185,9 @@ class GaussianModel(Reporting):
             traced["noise_sd"] = self.noise_unit(shared) / math.sqrt(shared["noise"]["mean"])
         if spec.method != "gibbs":
             return traced | {"elbo" if spec.method == "vb" else "objective": shared["objective"]}
-        signal = point_values(cells, rows["mean"], rows["bias"]) + shared["intercept"]
+        signal = (
+            spec.structure.values(shared, cells, rows["mean"], rows["bias"]) + shared["intercept"]
+        )
         return traced | {
             "log_likelihood": spec.log_likelihood(shared) - spec.cells * math.log(spec.scale),
             "prediction": spec.centre + spec.scale * signal,

@@ -22,7 +22,8 @@ def components_in_use(spec: GaussianSpec, shared: Shared, strengths: Array, unit
     That is judged where the priors learn the rank. `unit` is the noise's sd if τ were 1.
     """
     live = strengths > LIVE_STRENGTH * spec.scale
-    if len(spec.shape) > 2 or not any(p.prior.prunes and not p.on_bias for p in spec.priors):
+    prunes = any(p.prior.prunes and not p.on_bias for p in spec.priors)
+    if len(spec.shape) > 2 or spec.network or not prunes:
         return int(live.sum())
     if spec.method == "gibbs":
         # The strength that VB gives a singular value at the edge of the noise's.

@@ -26,7 +26,7 @@ class Reporting:
     spec: GaussianSpec
 
     def report_rows(self, rows: Rows, shared: Shared, mode: int) -> dict[str, Array]:
-        spec, rank = self.spec, self.spec.rank
+        spec, rank = self.spec, self.spec.width(mode)
         # The data's units can be beyond float32's range even when the standardized ones are not.
         dtype = spec.dtype if 1e-15 < spec.scale < 1e15 else "float64"
         mean, bias = rows["mean"][:, :rank], rows["bias"]
@@ -66,7 +66,7 @@ class Reporting:
 
     def recover_rows(self, report: Rows, shared: Shared, mode: int, rows: Rows) -> None:
         spec = self.spec
-        rows["mean"][:, : spec.rank] = report["factors"] / self._unit(mode)
+        rows["mean"][:, : spec.width(mode)] = report["factors"] / self._unit(mode)
         rows["bias"][:] = report.get("bias", 0.0) / spec.scale
         if spec.scales:
             rows["scale"][:] = self._typical_scale(shared, mode) / report["noise_sd_ratio"] ** 2
@@ -147,7 +147,7 @@ class Reporting:
     def _bases(self, shared: Shared) -> list[Array]:
         if self._has_axes:
             return self._axes(shared)
-        return [self._unit(mode) * np.eye(self.spec.rank) for mode in self.spec.modes]
+        return [self._unit(mode) * np.eye(self.spec.width(mode)) for mode in self.spec.modes]
 
     def _axes(self, shared: Shared) -> list[Array]:
         """Scores of unit variance, or without priors loadings of unit length. Strongest first."""

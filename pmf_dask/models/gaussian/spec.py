@@ -2,6 +2,7 @@
 
     x = intercept + Σ_m bias_m + Σ_k Π_m factor_mk + N(0, 1/τ)
 
+A Tucker or train structure may stand in the place of that product.
 A noise law, a weight or the scales of the entry's rows may multiply τ. All of it is in standardized
 units, (x - centre) / scale, so that the defaults follow the data's scale and float32 has the range
 for any data.
@@ -11,6 +12,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pmf_dask.models.batches import Stochastic
@@ -19,6 +21,9 @@ from pmf_dask.models.gaussian.noise.law import NoiseLaw
 from pmf_dask.models.gaussian.priors import LOG_2PI, PlacedPrior
 from pmf_dask.models.gaussian.scales import RowScales
 from pmf_dask.models.protocol import Shared
+from pmf_dask.models.structures.base import Structure
+from pmf_dask.models.structures.cp import CP
+from pmf_dask.models.structures.network import Network
 
 if TYPE_CHECKING:
     from pmf_dask.models.gaussian.side import Design
@@ -27,7 +32,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class GaussianSpec:
     shape: tuple[int, ...]
-    rank: int
+    rank: int  # the length of the widest mode's rows
     method: str  # gibbs or vb, or for a point estimate map, em, ml or multiplicative
     priors: tuple[PlacedPrior, ...]
     start_variance: float  # of the factors, and of their priors until those are first updated
@@ -58,13 +63,26 @@ class GaussianSpec:
     point_modes: tuple[int, ...] = ()  # VB keeps only their means
     flat: bool = False  # the priors hold through the warm-up, and are first updated at its end
     warmup_method: str = "vb"  # of a point method
+    network: Network | None = None  # the structure, unless it is CP
+    named_entries: bool = False  # a step draws for each entry, even without a law
+
+    @cached_property
+    def structure(self) -> Structure:
+        rotates = len(self.shape) == 2 and not self.nonnegative
+        return self.network or CP((self.rank,), len(self.shape), rotates)
+
+    def width(self, mode: int) -> int:
+        return self.network.widths[mode] if self.network else self.rank
+
+    def law_while(self, starting: bool) -> NoiseLaw | None:
+        return self.law.while_held if self.law and starting else self.law
 
     @property
     def biased(self) -> bool:
         return any(placed.on_bias for placed in self.priors)
 
     def unknowns(self, mode: int) -> int:
-        return self.rank + any(placed.on_bias and mode in placed.modes for placed in self.priors)
+        return self.width(mode) + any(p.on_bias and mode in p.modes for p in self.priors)
 
     @property
     def features(self) -> int:
@@ -78,7 +96,9 @@ class GaussianSpec:
     @property
     def is_general(self) -> bool:
         """Whether the rows of a mode differ in more than their entries."""
-        return bool(self.law or self.scales or self.designs or self.point_modes)
+        return bool(
+            self.law or self.scales or self.designs or self.point_modes or self.named_entries
+        )
 
     @property
     def is_binary(self) -> bool:
@@ -86,7 +106,8 @@ class GaussianSpec:
 
     @property
     def needs_cells(self) -> bool:
-        return self.warmup_method == "gibbs" or (self.method == "gibbs" and self.law is not None)
+        draws = self.law is not None or self.named_entries
+        return self.warmup_method == "gibbs" or (self.method == "gibbs" and draws)
 
     def start_variance_of(self, mode: int) -> float:
         """Under PCA the samples have unit size, and the features carry the signal's."""
@@ -116,14 +137,14 @@ class GaussianSpec:
         """⟨ln p(data, rows, intercept)⟩, less the hyperparameters' penalties."""
         distance = (shared["intercept"] - self.intercept_prior_mean) ** 2
         total = self.log_likelihood(shared) - shared["noise"]["penalty"]
-        total -= self.over_modes(shared, "scale_penalty")
+        total -= self.over_modes(shared, "scale_penalty") + shared.get("core penalty", 0.0)
         if self.law:
             total -= shared["law"]["penalty"]
         if self.moves_intercept:
             total -= (LOG_2PI + distance + shared["intercept_variance"]) / 2
         for placed in self.priors:
             total += placed.prior.log_density(
-                shared[placed.name], placed.moments(shared, self.rank)
+                shared[placed.name], placed.moments(shared, self.width(placed.modes[0]))
             )
         return float(total)
 

@@ -74,7 +74,9 @@ def _first_shared(spec: GaussianSpec, shared: Shared, rng: np.random.Generator) 
     shared = {
         placed.name: placed.prior.first_state(1, spec.start_bias_variance)
         if placed.on_bias
-        else placed.prior.first_state(spec.rank, spec.start_variance_of(placed.modes[0]))
+        else placed.prior.first_state(
+            spec.width(placed.modes[0]), spec.start_variance_of(placed.modes[0])
+        )
         for placed in spec.priors
     }
     precision = spec.fixed_noise_precision or spec.start_noise_precision
@@ -111,17 +113,18 @@ def _random_rows(
     spec: GaussianSpec, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span
 ) -> Sums:
     """Random means with zero covariance. Small means, or the prior's covariance, collapse VB."""
-    factors = math.sqrt(spec.start_variance_of(mode)) * keyed_normals(key, span, spec.rank)
+    width = spec.width(mode)
+    factors = math.sqrt(spec.start_variance_of(mode)) * keyed_normals(key, span, width)
     if spec.scales:
         factors /= np.sqrt(rows["scale"][span.in_table, None])
-    rows["mean"][span.in_table, : spec.rank] = np.abs(factors) if spec.nonnegative else factors
+    rows["mean"][span.in_table, :width] = np.abs(factors) if spec.nonnegative else factors
     return _moments(spec, mode, shared, key, rows, span)
 
 
 def _moments(
     spec: GaussianSpec, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span
 ) -> Sums:
-    sums = moment_sums(rows, span, spec.rank)
+    sums = moment_sums(rows, span, spec.width(mode))
     if design := spec.designs.get(mode):
         sums |= design.sums(span, unknowns_of(rows, span, spec.rank)[:, : spec.unknowns(mode)], 0.0)
     return sums
@@ -133,7 +136,7 @@ def _point_rows(
     drop_spread(rows, span)
     if spec.flat:
         rows["mean"][span.in_table, : spec.rank] += _REVIVAL * keyed_normals(key, span, spec.rank)
-    return moment_sums(rows, span, spec.rank)
+    return moment_sums(rows, span, spec.width(mode))
 
 
 def _log_weights(entries: Entries) -> float:

@@ -13,6 +13,7 @@ from pmf_dask.models import gamma
 from pmf_dask.models.batches import Batch
 from pmf_dask.models.gaussian.absent import ZeroRow, no_cells, zero_row
 from pmf_dask.models.gaussian.general import GeneralUpdate
+from pmf_dask.models.gaussian.lift import for_structure
 from pmf_dask.models.gaussian.noise.law import NoiseLaw
 from pmf_dask.models.gaussian.noise.passes import Observer
 from pmf_dask.models.gaussian.solvers import BlendedUpdate, ConditionalUpdate, NonnegativeUpdate
@@ -37,16 +38,22 @@ class ModeUpdate:
 
     @property
     def law(self) -> NoiseLaw | None:
-        law = self.spec.law
-        return law.while_held if law and self.starting else law
+        return self.spec.law_while(self.starting)
+
+    @property
+    def width(self) -> int:
+        return self.spec.width(self.mode)
 
     def prepare(self, shared: Shared, key: np.uint64) -> EntryUpdate:
+        return for_structure(self._of_cp(shared, key), self.spec, self.mode, shared, self.method)
+
+    def _of_cp(self, shared: Shared, key: np.uint64) -> EntryUpdate:
         spec, size, noise = self.spec, self.spec.unknowns(self.mode), shared["noise"]["mean"]
         (precision, shift), zeros = self._prior(shared), self._zero_row(shared)
         problem = RowProblem(
             precision=(precision + noise * zeros.gram)[:size, :size],
             shift=(shift + noise * zeros.linear)[:size],
-            rank=spec.rank,
+            rank=self.width,
             noise_precision=noise,
             intercept=shared["intercept"],
             absent_weight=spec.absent_weight,
@@ -142,7 +149,7 @@ class ModeUpdate:
 
     def _prior(self, shared: Shared) -> tuple[Array, Array]:
         """⟨Λ⟩ and ⟨Λμ⟩ over (factors, bias)."""
-        rank = self.spec.rank
+        rank = self.width
         precision, shift = np.zeros((rank + 1, rank + 1)), np.zeros(rank + 1)
         for placed in self.spec.priors:
             if self.mode in placed.modes:
@@ -157,13 +164,12 @@ class ModeUpdate:
     def _all_cells(self, shared: Shared) -> ZeroRow:
         spec = self.spec
         if not spec.absent_weight:
-            return no_cells(spec.rank)
-        others = [shared[f"mode {mode}"] for mode in spec.modes if mode != self.mode]
-        return zero_row(others, shared["intercept"])
+            return no_cells(self.width)
+        return zero_row(spec.structure, shared, self.mode)
 
     def _zero_row(self, shared: Shared) -> ZeroRow:
         """The part of the sums that all rows share. Running records have theirs within them."""
-        return no_cells(self.spec.rank) if self._blends else self._all_cells(shared)
+        return no_cells(self.width) if self._blends else self._all_cells(shared)
 
 
 def move_priors(
@@ -176,7 +182,7 @@ def move_priors(
     """Update the priors that cover any of `modes`."""
     return shared | {
         placed.name: placed.prior.update(
-            shared[placed.name], placed.moments(shared, spec.rank), method, rng
+            shared[placed.name], placed.moments(shared, spec.width(placed.modes[0])), method, rng
         )
         for placed in spec.priors
         if set(modes) & set(placed.modes)

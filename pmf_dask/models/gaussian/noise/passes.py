@@ -12,6 +12,7 @@ from pmf_dask.kernels.latents import Law, draw_latents
 from pmf_dask.kernels.layout import Array, Entries
 from pmf_dask.kernels.random import subkey
 from pmf_dask.models.gaussian.entries import NamedEntries, row_totals
+from pmf_dask.models.gaussian.lift import for_structure
 from pmf_dask.models.gaussian.noise.law import (
     FeatureLaw,
     LearnedLaw,
@@ -22,7 +23,7 @@ from pmf_dask.models.gaussian.noise.law import (
 )
 from pmf_dask.models.gaussian.rows import as_table
 from pmf_dask.models.gaussian.spec import GaussianSpec
-from pmf_dask.models.protocol import EntryStep, Rows, Shared, Span, Sums
+from pmf_dask.models.protocol import EntryStep, EntryUpdate, Rows, Shared, Span, Sums
 
 
 class Latents(NamedTuple):
@@ -38,7 +39,7 @@ class Observer:
     """Looks at the blocks of one mode, under fixed global values."""
 
     mode: int
-    features: int  # the mode whose rows have tails
+    features: int  # the mode whose rows have tails: the last one, or either one of a matrix
     method: str
     shared: Shared
     key: np.uint64
@@ -50,14 +51,14 @@ class Observer:
         signal += float(shared["intercept"])
         variance += float(shared["intercept_variance"])
 
-        def of_entries(array: Array, mode: int) -> Array:
-            if mode == self.mode:
+        def of_features(array: Array) -> Array:
+            if self.features == self.mode:
                 return np.repeat(array[span.in_table], counts, axis=0)
-            return array.take(entries.others[:, mode - (mode > self.mode)], axis=0)
+            return array.take(entries.others[:, -1], axis=0)
 
         precision: Any = float(shared["noise"]["mean"])
         if "scale" in rows:  # beside a law, only features have scales
-            precision = precision * of_entries(table.scale, self.features)
+            precision = precision * of_features(table.scale)
 
         def draw(kind: Law, given: Array) -> Array:
             key = subkey(self.key, kind.name)
@@ -68,7 +69,7 @@ class Observer:
             signal,
             variance if self.method == "vb" else 0.0,
             precision,
-            of_entries(rows["tail"], self.features)
+            of_features(rows["tail"])
             if law.tail_name
             else law.kept(rows, self.mode, span, entries),
             draw if self.method == "gibbs" else None,
@@ -96,8 +97,9 @@ class Observer:
 def learning_step(spec: GaussianSpec, law: LearnedLaw, method: str) -> EntryStep:
     """Fresh latents, and then the law's parameters given those."""
 
-    def prepare(shared: Shared, key: np.uint64) -> _Tally:
-        return _Tally(law, Observer(spec.features, spec.features, method, shared, key))
+    def prepare(shared: Shared, key: np.uint64) -> EntryUpdate:
+        tally = _Tally(law, Observer(spec.features, spec.features, method, shared, key))
+        return for_structure(tally, spec, spec.features, shared, method)
 
     def conclude(shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
         prior = spec.noise_prior if spec.fixed_noise_precision is None else None

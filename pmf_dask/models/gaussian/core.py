@@ -1,0 +1,191 @@
+"""The conditional of a Tucker core, whose values have the prior N(0, 1/λ) with λ their number.
+
+Its precision is P = λ + τA. A small core is solved by Cholesky after one pass over the entries, and
+a large one by conjugate gradients. Under q its values are independent, with variances 1 / P_kk.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+from scipy import linalg
+
+from pmf_dask.kernels.layout import Array
+from pmf_dask.models import conjugate
+from pmf_dask.models.gaussian.core_passes import SUMS, CorePass, Gradient, Product, WholeSums
+from pmf_dask.models.gaussian.noise.law import NoiseLaw
+from pmf_dask.models.gaussian.noise.passes import Observer
+from pmf_dask.models.gaussian.priors import LOG_2PI
+from pmf_dask.models.gaussian.spec import GaussianSpec
+from pmf_dask.models.protocol import EntryStep, Shared, Step, Sums
+from pmf_dask.models.structures.core_sums import from_triangles, triangle_sizes
+from pmf_dask.models.structures.tucker import CORE, CORE_VARIANCE, times_kronecker
+
+MAX_DIRECT = 2048  # values of a core that is solved by Cholesky
+_SOLVE = "core solve"
+
+
+@dataclass(frozen=True)
+class CoreUpdate:
+    spec: GaussianSpec
+    method: str
+    law: NoiseLaw | None
+
+    @property
+    def mode(self) -> int:
+        """Whose blocks are read. The fewer its rows, the larger the matrix products."""
+        return int(np.argmin(self.spec.shape))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.spec.structure.ranks)
+
+    def observer(self, shared: Shared, key: np.uint64) -> Observer:
+        return Observer(self.mode, self.spec.features, self.method, shared, key)
+
+    def moved(self, shared: Shared, change: Array, pulls: Array, diagonal: Array) -> Shared:
+        """`pulls` is b - Ag, summed over the old core and the new, and `diagonal` is that of A."""
+        core, noise = shared[CORE], shared["noise"]["mean"]
+        variance = None
+        squares = shared["squared_error"] - np.vdot(change, pulls)
+        if self.method == "vb":
+            variance = 1 / (self.size + noise * diagonal.reshape(core.shape))
+            squares += np.vdot(diagonal, variance - shared.get(CORE_VARIANCE, 0.0))
+        new = with_core(shared, core + change.reshape(core.shape), variance)
+        return new | {"squared_error": squares}
+
+    def all_cells(self, shared: Shared) -> tuple[Array, list[Array]]:
+        """What absent zeros add to b, and the factors of the Kronecker product they add to A."""
+        modes = [shared[f"mode {mode}"] for mode in self.spec.modes]
+        firsts = [sums["first"][:-1] for sums in modes]
+        linear = shared["intercept"] * reduce(np.kron, firsts)
+        for mode, sums in enumerate(modes):
+            linear += reduce(
+                np.kron, [*firsts[:mode], sums["second"][-1, :-1], *firsts[mode + 1 :]]
+            )
+        return -linear, [sums["second"][:-1, :-1] for sums in modes]
+
+
+@dataclass(frozen=True)
+class DirectUpdate(CoreUpdate):
+    @property
+    def steps(self) -> list[Step]:
+        return [EntryStep(self.mode, self.prepare, self.conclude, writes=False)]
+
+    @property
+    def sums_size(self) -> int:
+        return self.size + math.prod(triangle_sizes(self.spec.structure.ranks))
+
+    def prepare(self, shared: Shared, key: np.uint64) -> CorePass:
+        return WholeSums(self.spec, self.law, self.observer(shared, key), self.sums_size)
+
+    def system(self, shared: Shared, sums: Sums) -> tuple[Array, Array]:
+        """A and b."""
+        ranks, (linear, triangles) = self.spec.structure.ranks, np.split(sums[SUMS], [self.size])
+        gram = from_triangles(triangles.reshape(triangle_sizes(ranks)), ranks)
+        if not self.spec.absent_weight:
+            return gram, linear
+        more, seconds = self.all_cells(shared)
+        return gram + reduce(np.kron, seconds), linear + more
+
+    def conclude(self, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        (gram, linear), old = self.system(shared, sums), shared[CORE].ravel()
+        noise, pull = shared["noise"]["mean"], linear - gram @ old
+        root = np.linalg.cholesky(noise * gram + self.size * np.eye(self.size))
+        whitened = linalg.solve_triangular(root, noise * pull - self.size * old, lower=True)
+        if self.method == "gibbs":
+            relaxation = self.spec.relaxation
+            whitened *= 1 - relaxation
+            whitened += math.sqrt(1 - relaxation**2) * rng.standard_normal(self.size)
+        change = linalg.solve_triangular(root, whitened, lower=True, trans="T")
+        return self.moved(shared, change, 2 * pull - gram @ change, np.diag(gram))
+
+
+@dataclass(frozen=True)
+class IterativeUpdate(CoreUpdate):
+    """An optimizer gains from every pass, so it makes few. A draw must be solved for."""
+
+    tolerance: float = 1e-2  # of the residual: for a draw, about its error in posterior sds
+
+    @property
+    def steps(self) -> list[Step]:
+        passes = 60 if self.method == "gibbs" else 3
+        products = (
+            EntryStep(
+                self.mode, self._product, partial(self._advance, n == passes - 1), False, _done
+            )
+            for n in range(passes)
+        )
+        return [EntryStep(self.mode, self._gradient, self._begin, False), *products]
+
+    @property
+    def sums_size(self) -> int:
+        return 2 * self.size
+
+    def _observer(self, shared: Shared) -> Observer:
+        """The core stays as it was until the solve ends, and so do the latents."""
+        return self.observer(shared, np.uint64(shared["core key"]))
+
+    def _gradient(self, shared: Shared, key: np.uint64) -> CorePass:
+        return Gradient(self.spec, self.law, self._observer(shared), shared[CORE])
+
+    def _product(self, shared: Shared, key: np.uint64) -> CorePass:
+        direction = shared[_SOLVE]["direction"].reshape(shared[CORE].shape)
+        return Product(self.spec, self.law, self._observer(shared), direction)
+
+    def _begin(self, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        (pull, diagonal), core = np.split(sums[SUMS], [self.size]), shared[CORE]
+        if self.spec.absent_weight:
+            linear, seconds = self.all_cells(shared)
+            pull = pull + linear - times_kronecker(core, seconds).ravel()
+            diagonal = diagonal + reduce(np.kron, map(np.diag, seconds))[: len(diagonal)]
+        residual = shared["noise"]["mean"] * pull - self.size * core.ravel()
+        if self.method == "gibbs":
+            residual += math.sqrt(self.size) * rng.standard_normal(self.size)
+        solve = conjugate.begin(residual[:, None], self._preconditioner(shared), self.tolerance)
+        kept = {"change": np.zeros(self.size), "pulls": 2 * pull, "diagonal": diagonal}
+        return shared | {_SOLVE: solve | kept}
+
+    def _advance(self, last: bool, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        solve, product = shared[_SOLVE], sums[SUMS][:, None]
+        direction = solve["direction"]
+        if self.spec.absent_weight:
+            product = product + times_kronecker(direction, self.all_cells(shared)[1])
+        image = shared["noise"]["mean"] * product + self.size * direction
+        new, change = conjugate.advance(solve, image, self._preconditioner(shared))
+        moved = (solve["residual"] - new["residual"] - self.size * change) / shared["noise"]["mean"]
+        new |= {"change": solve["change"] + change[:, 0], "pulls": solve["pulls"] - moved[:, 0]}
+        if not (last or conjugate.is_solved(new)):
+            return shared | {_SOLVE: new}
+        shared = {name: value for name, value in shared.items() if name != _SOLVE}
+        return self.moved(shared, new["change"], new["pulls"], new["diagonal"])
+
+    def _preconditioner(self, shared: Shared) -> conjugate.Preconditioner:
+        """The inverse of P, were the entries' weight spread evenly over all cells."""
+        density = shared["total_weight"] / math.prod(self.spec.shape)
+        values, vectors = zip(*map(np.linalg.eigh, self.all_cells(shared)[1]), strict=True)
+        spectrum = self.size + shared["noise"]["mean"] * density * np.abs(reduce(np.kron, values))
+
+        def precondition(residual: Array) -> Array:
+            scaled = times_kronecker(residual, vectors) / spectrum[:, None]
+            return times_kronecker(scaled, [own.T for own in vectors])
+
+        return precondition
+
+
+def with_core(shared: Shared, core: Array, variance: Array | None) -> Shared:
+    """Also what the objective loses: the divergence of q, or minus the point's log prior."""
+    precision = core.size
+    penalty = precision * np.vdot(core, core) + core.size * (LOG_2PI - math.log(precision))
+    shared = {name: value for name, value in shared.items() if name != CORE_VARIANCE}
+    if variance is not None:
+        penalty += np.sum(precision * variance - np.log(variance) - 1 - LOG_2PI)
+        shared[CORE_VARIANCE] = variance
+    return shared | {CORE: core, "core penalty": penalty / 2}
+
+
+def _done(shared: Shared) -> bool:
+    return _SOLVE not in shared

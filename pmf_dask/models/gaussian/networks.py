@@ -1,0 +1,100 @@
+"""Tucker and the tensor train, under any likelihood of the Gaussian kernel."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pmf_dask.errors import InputError
+from pmf_dask.models.gaussian.core import MAX_DIRECT, DirectUpdate, IterativeUpdate, with_core
+from pmf_dask.models.gaussian.defaults import Priors
+from pmf_dask.models.gaussian.model import GaussianModel, Phase
+from pmf_dask.models.gaussian.noise.binary import Logistic, Probit
+from pmf_dask.models.gaussian.noise.law import NoiseLaw
+from pmf_dask.models.gaussian.presets import binary, bpmf, build, isotropic
+from pmf_dask.models.gaussian.spec import GaussianSpec
+from pmf_dask.models.protocol import DataFacts, GlobalStep, Shared, Step
+from pmf_dask.models.request import Request
+from pmf_dask.models.structures.network import Network
+from pmf_dask.models.structures.train import Train
+from pmf_dask.models.structures.tucker import CORE, CORE_VARIANCE, Tucker
+
+
+@dataclass(frozen=True)
+class TuckerModel(GaussianModel):
+    is_direct: bool = True  # whether the core is solved by Cholesky
+
+    @property
+    def block_sums_bytes(self) -> int:
+        return 8 * self.core_update(self.spec.method).sums_size
+
+    def core_update(self, method: str, starting: bool = False) -> DirectUpdate | IterativeUpdate:
+        kind = DirectUpdate if self.is_direct else IterativeUpdate
+        return kind(self.spec, method, self.spec.law_while(starting))
+
+    def start(self) -> list[Step]:
+        return [*super().start(), GlobalStep(self._first_core)]
+
+    def inherit(self, old: Shared) -> list[Step]:
+        variance = old.get(CORE_VARIANCE) if self.spec.method != "gibbs" else None
+        taken = GlobalStep(lambda shared, rng: with_core(shared, old[CORE], variance))
+        return [taken, *super().inherit(old)]
+
+    def before_rows(self, number: int, phase: Phase) -> list[Step]:
+        """The first sweep leaves the core alone: given random rows it would shrink to nothing."""
+        if number == 1:
+            return []
+        keyed = [GlobalStep(_new_key)] * (not self.is_direct)
+        return [*keyed, *self.core_update(phase.method, phase.starting).steps]
+
+    def report_shared(self, shared: Shared) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        whole, modes = super().report_shared(shared)
+        names = [CORE, CORE_VARIANCE][: 1 + (self.spec.method == "vb")]
+        return whole | {name: shared.get(name, 0 * shared[CORE]) for name in names}, modes
+
+    def _first_core(self, shared: Shared, rng: np.random.Generator) -> Shared:
+        core = rng.standard_normal(self.spec.structure.ranks)
+        return with_core(shared, core / math.sqrt(core.size), None)
+
+
+def tucker(request: Request, facts: DataFacts, law: NoiseLaw | None = None) -> GaussianModel:
+    """The core's values have the variance 1 / their number, so rows of unit size suit it."""
+    structure = Tucker.of(request.ranks or request.rank, facts.shape)
+    is_direct = structure.size <= MAX_DIRECT
+    if request.method == "gibbs" and request.absent == "zero" and not is_direct:
+        raise InputError(
+            f"--rank {structure.spelled} makes a core of {structure.size:,} values, and under "
+            f"--absent zero Gibbs can draw {MAX_DIRECT:,}. Lower the ranks, or use --method vb."
+        )
+    spec = _spec(bpmf, structure, 1, request, facts, law)
+    return TuckerModel(replace(spec, named_entries=not is_direct), is_direct)
+
+
+def train(request: Request, facts: DataFacts, law: NoiseLaw | None = None) -> GaussianModel:
+    structure = Train.of(request.ranks or request.rank, facts.shape)
+    return GaussianModel(
+        _spec(isotropic, structure, math.prod(structure.ranks), request, facts, law)
+    )
+
+
+def _spec(
+    priors: Priors,
+    structure: Network,
+    terms: int,
+    request: Request,
+    facts: DataFacts,
+    law: NoiseLaw | None,
+) -> GaussianSpec:
+    """The signal's prior variance is that of a CP model whose rank is `terms`."""
+    like_cp = replace(request.with_settings(covariance="full"), rank=terms)
+    spec = build(priors, like_cp, facts, law).spec
+    if isinstance(law, Logistic | Probit):
+        spec = replace(binary(like_cp, facts, law).spec, priors=spec.priors)
+    return replace(spec, rank=max(structure.widths), network=structure)
+
+
+def _new_key(shared: Shared, rng: np.random.Generator) -> Shared:
+    return shared | {"core key": int(rng.integers(2**53))}

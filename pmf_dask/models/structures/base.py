@@ -1,0 +1,134 @@
+"""What every structure can do.
+
+The signal is linear in each mode's row u: it is uᵀh, where the *design* h comes from the other
+modes' rows. `whole` is a model's global values, which hold the core if there is one.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from pmf_dask.kernels.layout import Array
+
+Whole = Mapping[str, Any]
+VALUES_AT_ONCE = 2**20  # temporary arrays of about this size stay in the cache
+
+
+class Lines(NamedTuple):
+    """One mode's row for each of n cells."""
+
+    mean: Array  # (n, width)
+    covariance: Array  # (n, width, width)
+
+    @property
+    def second(self) -> Array:
+        return self.covariance + self.mean[:, :, None] * self.mean[:, None]
+
+
+class Spreads(NamedTuple):
+    """A row's covariance is diag(variance[row]), plus covariance[slot[row]] unless that is -1."""
+
+    variance: Array
+    covariance: Array
+    slot: Array
+
+    def of(self, rows: Array, width: int) -> Array:
+        slot = self.slot[rows]
+        dense = self.covariance[slot, :width, :width] * (slot >= 0)[:, None, None]
+        np.einsum("nkk->nk", dense)[:] += self.variance[rows, :width]
+        return dense
+
+
+@dataclass(frozen=True)
+class Structure(ABC):
+    ranks: tuple[int, ...]
+    order: int
+
+    name: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def of(cls, rank: int | Sequence[int] | None, shape: Sequence[int]) -> Self:
+        """From `--rank`. Raises if that does not suit it."""
+
+    @staticmethod
+    @abstractmethod
+    def useful_ranks(shape: Sequence[int]) -> list[int]:
+        """Those past which more components seldom help."""
+
+    @property
+    @abstractmethod
+    def widths(self) -> tuple[int, ...]:
+        """The length of each mode's rows."""
+
+    @abstractmethod
+    def design(self, whole: Whole, mode: int, others: Sequence[Array]) -> Array:
+        """h for n cells, from the (n, width) rows of the other modes."""
+
+    @abstractmethod
+    def covariance(self, whole: Whole, mode: int, others: Sequence[Lines]) -> Array:
+        """Cov h for independent rows, as a sum of terms in which nothing cancels."""
+
+    @abstractmethod
+    def balanced(self, whole: Whole, seconds: Sequence[Array]) -> list[Array]:
+        """Bases that put the strongest components first, from each mode's mean of uuᵀ.
+
+        Mode m's rows become u @ basis[m]. With `turned`, that changes no signal.
+        """
+
+    @abstractmethod
+    def aligned(
+        self, whole: Whole, seconds: Sequence[Array], crosses: Sequence[Array], target: list[Array]
+    ) -> list[Array]:
+        """Bases that balance a draw and turn it toward another.
+
+        `crosses` are the means of u u_otherᵀ, and `target` is what `balanced` gave for the other.
+        """
+
+    @abstractmethod
+    def strengths(self, whole: Whole, seconds: Sequence[Array]) -> list[Array]:
+        """For each rank: the root mean square that each component adds to a cell, falling."""
+
+    def turned(self, whole: Whole, bases: Sequence[Array]) -> dict[str, Array]:
+        """The global arrays that change with the rows' bases."""
+        return {}
+
+    def scratch(self, uncertain: bool) -> int:
+        """About how many temporary values a cell takes."""
+        return max(self.widths) ** (1 + uncertain) + sum(self.widths)
+
+    def others(self, mode: int) -> list[int]:
+        return [other for other in range(self.order) if other != mode]
+
+    def values(self, whole: Whole, cells: Array, mean: Array, bias: Array) -> Array:
+        """The signal less the intercept. `cells` is (n, order), as rows of one padded table."""
+        out, mode = bias[cells].sum(axis=1, dtype=np.float64), self.order - 1
+        for part, rows in self._gathered(cells, mean, False):
+            out[part] += np.einsum("nk,nk->n", self.design(whole, mode, rows[:-1]), rows[-1])
+        return out
+
+    def variances(self, whole: Whole, cells: Array, mean: Array, spreads: Spreads) -> Array:
+        """Of the factors' part of the signal, for independent rows."""
+        out, mode = np.empty(len(cells)), self.order - 1
+        for part, rows in self._gathered(cells, mean, True):
+            *others, own = (
+                Lines(lines, spreads.of(at, lines.shape[1]))
+                for lines, at in zip(rows, cells[part].T, strict=True)
+            )
+            h, spread = self.design(whole, mode, rows[:-1]), self.covariance(whole, mode, others)
+            out[part] = np.einsum("nab,nab->n", own.second, spread, dtype=np.float64)
+            out[part] += np.einsum("na,nab,nb->n", h, own.covariance, h, dtype=np.float64)
+        return np.maximum(out, 0)
+
+    def _gathered(
+        self, cells: Array, mean: Array, uncertain: bool
+    ) -> Iterator[tuple[slice, list[Array]]]:
+        step = max(VALUES_AT_ONCE // self.scratch(uncertain), 1)
+        for part in (slice(start, start + step) for start in range(0, len(cells), step)):
+            columns = zip(cells[part].T, self.widths, strict=True)
+            yield part, [mean.take(at, 0)[:, :width] for at, width in columns]

@@ -1,0 +1,93 @@
+"""Any structure's update as a matrix's, so that the kernels need know only CP.
+
+Given the other modes, a block is a matrix in which every entry has a column of its own, whose
+factors are the entry's design h. That table is built for a few rows at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Protocol
+
+import numpy as np
+
+from pmf_dask.kernels.layout import Array
+from pmf_dask.models.protocol import BlockEntries, EntryUpdate, Rows, Span, Sums
+
+
+class Lift(Protocol):
+    @property
+    def at_once(self) -> int:
+        """How many entries a table may have."""
+
+    def table(self, rows: Rows, span: Span, others: Array) -> Rows:
+        """The span's rows, and then a row for each entry with these other rows."""
+
+    def store(self, table: Rows, rows: Rows, span: Span) -> None:
+        """Copy the span's rows back."""
+
+
+@dataclass(frozen=True)
+class AsMatrix:
+    update: EntryUpdate
+    lift: Lift
+
+    def block(self, rows: Rows, span: Span, entries: BlockEntries) -> Sums:
+        parts = (self._rows(rows, *part) for part in runs(span, entries, self.lift.at_once))
+        return reduce(lambda a, b: {name: a[name] + b[name] for name in a}, parts)
+
+    def piece(self, rows: Rows, span: Span, entries: BlockEntries) -> Array:
+        parts = (lifted(self.lift, rows, span, own) for own in pieces(entries, self.lift.at_once))
+        return reduce(np.add, (self.update.piece(*part) for part in parts))
+
+    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        table = self.lift.table(rows, span, np.empty((0, 0), np.int32))
+        sums = self.update.split_row(table, Span(0, span.position, 1), statistics)
+        self.lift.store(table, rows, span)
+        return sums
+
+    def _rows(self, rows: Rows, span: Span, entries: BlockEntries) -> Sums:
+        if len(entries.others) > self.lift.at_once:
+            return self.split_row(rows, span, self.piece(rows, span, entries))
+        table, *place = lifted(self.lift, rows, span, entries)
+        sums = self.update.block(table, *place)
+        self.lift.store(table, rows, span)
+        return sums
+
+
+def lifted(
+    lift: Lift, rows: Rows, span: Span, entries: BlockEntries
+) -> tuple[Rows, Span, BlockEntries]:
+    """The arguments of an update, as those of a matrix."""
+    columns = np.arange(span.count, span.count + len(entries.others), dtype=np.int32)[:, None]
+    table = lift.table(rows, span, entries.others)
+    return table, Span(0, span.position, span.count), entries._replace(others=columns)
+
+
+def runs(span: Span, entries: BlockEntries, most: int) -> Iterator[tuple[Span, BlockEntries]]:
+    """Runs of whole rows, with at most `most` rows and entries unless one row has more."""
+    start, indptr = 0, entries.indptr
+    while start < span.count:
+        stop = int(np.searchsorted(indptr, indptr[start] + most, side="right")) - 1
+        stop = min(max(stop, start + 1), start + most)
+        own = _between(entries, indptr[start : stop + 1])
+        yield Span(span.first + start, span.position + start, stop - start), own
+        start = stop
+
+
+def pieces(entries: BlockEntries, most: int) -> Iterator[BlockEntries]:
+    """A run as it is, or the entries of one long row in pieces."""
+    count = len(entries.others)
+    if count <= most:
+        yield entries
+        return
+    for start in range(0, count, most):
+        yield _between(entries, np.array([start, min(start + most, count)]))
+
+
+def _between(entries: BlockEntries, indptr: Array) -> BlockEntries:
+    """An array that the block leaves empty stays so."""
+    some = entries._make(array[indptr[0] : indptr[-1]] for array in entries)
+    return some._replace(indptr=indptr - indptr[0])
