@@ -70,7 +70,7 @@ def test_calibration_and_degrees_add_up_to_the_runs_scores(gibbs, data):
 
 def test_top_labels_are_those_of_the_factors(vb):
     factors = vb.to_datatree()["factors/item_factors"].to_pandas()
-    first = evidence.components(RunReader.open(vb))[0]
+    first = components.groups(RunReader.open(vb))[0].components[0]
     assert first.highest[1] == factors[first.number].nlargest(5).index.tolist()
     assert first.lowest[1] == factors[first.number].nsmallest(5).index.tolist()
 
