@@ -12,6 +12,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from pmf_dask.models.catalogue import ALIASES, PRESETS
 from pmf_dask.sklearn import Factorizer, Imputer
 
+OF_MATRICES = {name for name, preset in PRESETS.items() if preset.structure.name == "cp"}
 NEED_MORE_THAN_X = {"side-mf", "weighted-mf", "vbmf-analytic"}  # features, weights, every cell
 
 
@@ -61,7 +62,7 @@ def test_sparse_counts_equal_dense_ones_and_are_rebuilt():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", sorted(PRESETS.keys() - ALIASES.keys() - NEED_MORE_THAN_X))
+@pytest.mark.parametrize("model", sorted(OF_MATRICES - ALIASES.keys() - NEED_MORE_THAN_X))
 def test_every_preset_imputes_better_than_the_features_means(model):
     rng, (row, column) = np.random.default_rng(0), np.indices((60, 12))
     clean = np.where(row % 2 == column % 2, 0.9, 0.1)

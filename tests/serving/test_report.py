@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import pmf_dask as pmf
-from pmf_dask.reporting import advice, evidence
+from pmf_dask.reporting import advice, components, evidence
 from pmf_dask.results.baseline import baseline_rmse
 from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.run import RunReader
