@@ -15,6 +15,7 @@ from pmf_dask.kernels.gaussian_rows import Conditional, Lanes
 from pmf_dask.kernels.gaussian_sums import BATCH, Gather, Table
 from pmf_dask.kernels.layout import Array, Entries, aligned_zeros, padded, tile, tiled_size
 from pmf_dask.kernels.vectors import LANES
+from pmf_dask.kernels.wide import lane_count
 
 _FLOAT64 = np.dtype(np.float64)
 
@@ -153,7 +154,7 @@ def _scratch(rank: int, working: np.dtype[Any]) -> tuple[Gather, Lanes]:
 @lru_cache(maxsize=256)
 def _scratch_of(thread: int, rank: int, working: np.dtype[Any]) -> tuple[Gather, Lanes]:
     width, (rows, columns) = padded(rank), _system_shape(rank)
-    record = record_size(rank)
+    record, lanes = record_size(rank), lane_count(8 * working.itemsize)
 
     def zeros(*shape: int) -> Array:
         return aligned_zeros(shape, working)
@@ -161,17 +162,17 @@ def _scratch_of(thread: int, rank: int, working: np.dtype[Any]) -> tuple[Gather,
     gather = Gather(
         rows=zeros(BATCH, width),
         weighted=zeros(BATCH, width),
-        targets=zeros(BATCH),
+        targets=zeros(BATCH + LANES),
         product=zeros(width + tiled_size(rank)),
         long_row=aligned_zeros(record, np.float64),
     )
     return gather, Lanes(
-        records=zeros(LANES, record),
-        system=zeros(rows, columns, LANES),
-        inverse=zeros(rows, columns, LANES),
-        diagonal=zeros(columns, LANES),
-        solution=zeros(columns, LANES),
-        noise=zeros(columns, LANES),
-        checks=zeros(3, LANES),
-        staged=zeros(LANES, width),
+        records=zeros(lanes, record),
+        system=zeros(rows, columns, lanes),
+        inverse=zeros(rows, columns, lanes),
+        diagonal=zeros(columns, lanes),
+        solution=zeros(columns, lanes),
+        noise=zeros(columns, lanes),
+        checks=zeros(4, lanes),
+        staged=zeros(lanes, width),
     )

@@ -1,4 +1,4 @@
-"""Update rows from their Gaussian conditionals, eight at a time.
+"""Update rows from their Gaussian conditionals, one in each lane.
 
 A row's unknowns are its factors, then its bias if the model has biases. With its record's sums A
 and b, its precision is P = base + τA = LLᵀ, and its mean is L⁻ᵀw, where w = L⁻¹(base shift + τb).
@@ -24,13 +24,21 @@ from pmf_dask.kernels.vectors import (
     larger,
     like,
     load,
-    load_transposed,
     peek,
     poke,
-    repeat,
+    rolled,
     store,
     swap_float_mode,
     total,
+)
+from pmf_dask.kernels.wide import (
+    everywhere,
+    get,
+    get_eight,
+    into_lanes,
+    lanes_of,
+    out_of_lanes,
+    put,
 )
 
 # Past either limit float32 is not trusted with a row.
@@ -60,26 +68,26 @@ class Conditional(NamedTuple):
 class Lanes(NamedTuple):
     """One thread's scratch space, in working precision."""
 
-    records: Array  # (8, record size)
+    records: Array  # (lanes, record size)
     system: Array
     inverse: Array
-    diagonal: Array  # (columns, 8): P_kk
-    solution: Array  # (columns, 8)
-    noise: Array  # (columns, 8)
-    checks: Array  # (3, 8): misfit, pivot loss and magnitude
-    staged: Array  # (8, width): rows on their way between the table and the lanes
+    diagonal: Array  # (columns, lanes): P_kk
+    solution: Array  # (columns, lanes)
+    noise: Array  # (columns, lanes)
+    checks: Array  # (4, lanes)
+    staged: Array  # (lanes, width): rows on their way between the table and the lanes
+
+
+_MISFIT, _PIVOT_LOSS, _MAGNITUDE, _BIAS = range(4)  # the lines of `checks`
 
 
 @inlined
-def _load_row(work: Lanes, source: int, base: Array, row: int, column: int, scale: float) -> None:
+def _load_row(work: Lanes, source: int, base: Array, at: int, scale: float) -> None:
     """Set eight elements of a row of each system from the records."""
-    system, at = work.system, row * work.system.shape[1] + column
-    columns, factor = (
-        load_transposed(work.records, source, work.records.shape[1]),
-        like(base, scale),
-    )
+    system, factor = work.system, everywhere(base, scale)
+    columns = into_lanes(work.records, source, work.records.shape[1])
     for k in range(LANES):
-        store(system, (at + k) * LANES, repeat(base, at + k) + factor * columns[k])
+        put(system, at + k, everywhere(base, peek(base, at + k)) + factor * columns[k])
 
 
 @part
@@ -87,41 +95,42 @@ def _load_systems(work: Lanes, given: Conditional, size: int, diagonal_vb: bool)
     system, base, rank, noise = work.system, given.base, given.rank, given.noise_precision
     width, columns, records = work.staged.shape[1], system.shape[1], work.records
     linear, summed, variances, scalars = sections(width)
-    for row in range(rank):
-        side = row // LANES
-        for q in range(side + 1):
-            source = (side * (side + 1) // 2 + q) * SQUARE + row % LANES * LANES
-            _load_row(work, source, base, row, q * LANES, noise)
-    for row in range(rank, size + 1):  # the bias, padding to an even size, the right-hand side
-        known = 0
-        if row == size or (row == rank and given.biased):
-            known = width
-            for q in range(0, width, LANES):
-                _load_row(work, (linear if row == size else summed) + q, base, row, q, noise)
-        for at in range(row * columns + known, row * columns + size):
-            store(system, at * LANES, repeat(base, at))
-    factor, sums = like(base, noise), load_transposed(records, scalars, records.shape[1])
+    for row in range(size + 1):  # the factors, a bias, padding to an even size, the right-hand side
+        side, known = row // LANES, width
+        source, step = linear if row == size else summed, LANES
+        if row < rank:
+            source, step = side * (side + 1) // 2 * SQUARE + row % LANES * LANES, SQUARE
+            known = row + 1
+        elif rank + given.biased <= row < size:
+            known = 0
+        for q in range(0, known, LANES):
+            rolled()
+            _load_row(work, source + q // LANES * step, base, row * columns + q, noise)
+        for at in range(row * columns + known, row * columns + min(row + 1, size)):
+            rolled()
+            put(system, at, everywhere(base, peek(base, at)))
+    factor, sums = everywhere(base, noise), into_lanes(records, scalars, records.shape[1])
     if given.biased:
         corner, shift = rank * columns + rank, size * columns + rank
-        store(system, corner * LANES, repeat(base, corner) + factor * sums[0])
-        store(system, shift * LANES, repeat(base, shift) + factor * sums[1])
-    if diagonal_vb:
-        for q in range(0, width, LANES):
-            extra = load_transposed(records, variances + q, records.shape[1])
-            for k in range(LANES):
-                if q + k < rank:
-                    at = (q + k) * (columns + 1) * LANES
-                    store(system, at, load(system, at) + factor * extra[k])
+        put(system, corner, everywhere(base, peek(base, corner)) + factor * sums[0])
+        put(system, shift, everywhere(base, peek(base, shift)) + factor * sums[1])
+    for q in range(0, width if diagonal_vb else 0, LANES):
+        extra = into_lanes(records, variances + q, records.shape[1])
+        for k in range(LANES):
+            if q + k < rank:
+                at = (q + k) * (columns + 1)
+                put(system, at, get(system, at) + factor * extra[k])
     for k in range(size):
-        store(work.diagonal, k * LANES, load(system, k * (columns + 1) * LANES))
-    store(work.checks, 0, factor * sums[2])
+        rolled()
+        put(work.diagonal, k, get(system, k * (columns + 1)))
+    put(work.checks, _MISFIT, factor * sums[2])
 
 
-@part
-def _add_shifts(work: Lanes, shifts: Array, rows: Array, size: int) -> None:
-    for lane in range(min(LANES, len(rows))):
+@inlined
+def _add_shifts(work: Lanes, shifts: Array, rows: Array, at: int, count: int, size: int) -> None:
+    for lane in range(count):
         for k in range(shifts.shape[1]):
-            work.system[size, k, lane] += shifts[rows[lane], k]
+            work.system[size, k, lane] += shifts[peek(rows, at + lane), k]
 
 
 @inlined
@@ -131,79 +140,109 @@ def _own_scale(table: Table, row: int) -> float:
 
 @part
 def _draw_noise(
-    work: Lanes, given: Conditional, table: Table, rows: Array, at: int, first: int, position: int
+    work: Lanes, given: Conditional, table: Table, rows: Array, first: int, position: int
 ) -> None:
     """Put standard normals in `noise`, and for over-relaxation the old rows in `solution`."""
-    width = table.mean.shape[1]
-    for lane in range(LANES):
-        row = peek(rows, min(at + lane, len(rows) - 1))
+    width, lanes = table.mean.shape[1], lanes_of(work.noise)
+    for lane in range(min(lanes, len(rows))):
+        row = peek(rows, lane)
         stream = row_stream(given.key, position + row)
-        sd = 1 / math.sqrt(peek(table.scale, first + row)) if len(table.scale) else 1.0
+        sd = 1 / math.sqrt(_own_scale(table, first + row))
+        for q in range(0, width, LANES):
+            rolled()
+            store(work.staged, lane * width + q, load(table.mean, (first + row) * width + q))
+        poke(work.checks, _BIAS * lanes + lane, peek(table.bias, first + row))
         for k in range(given.rank + given.biased):
             value, stream = normal(stream)
-            poke(work.noise, k * LANES + lane, sd * value)
-        for q in range(0, width, LANES):
-            store(work.staged, lane * width + q, load(table.mean, (first + row) * width + q))
-        poke(work.checks, LANES + lane, peek(table.bias, first + row))
+            poke(work.noise, k * lanes + lane, sd * value)
     for q in range(0, width, LANES):
-        columns = load_transposed(work.staged, q, width)
+        rolled()
+        columns = into_lanes(work.staged, q, width)
         for k in range(LANES):
-            store(work.solution, (q + k) * LANES, columns[k])
+            put(work.solution, q + k, columns[k])
     if given.biased:
-        store(work.solution, given.rank * LANES, load(work.checks, LANES))
+        put(work.solution, given.rank, get(work.checks, _BIAS))
 
 
 @part
 def _solve(work: Lanes, given: Conditional, size: int) -> None:
-    """Leave the new rows in `solution` and their checks in `checks`."""
-    system, solution = work.system, work.solution
-    columns, zero = system.shape[1], like(system, 0.0)
+    """Leave the new factors in `staged`, with zeros as padding, and all else in `checks`."""
+    system, solution, checks = work.system, work.solution, work.checks
+    columns, zero, width = system.shape[1], everywhere(system, 0.0), work.staged.shape[1]
     factorize(system, size)
     relaxed = given.draw and given.relaxation != 0
     # A row that float32 failed on leaves NaN in its lane, padding included.
     for k in range(given.rank + given.biased, len(solution)):
-        store(solution, k * LANES, zero)
+        rolled()
+        put(solution, k, zero)
     if relaxed:
         multiply_transposed(system, size, solution)
-    old, new = like(system, given.relaxation), like(system, math.sqrt(1 - given.relaxation**2))
+    old = everywhere(system, given.relaxation)
+    new = everywhere(system, math.sqrt(1 - given.relaxation**2))
     explained = moved = loss = zero
     for k in range(given.rank + given.biased):
-        whitened = load(system, (size * columns + k) * LANES)
-        step = new * load(work.noise, k * LANES) if given.draw else zero
+        whitened = get(system, size * columns + k)
+        step = new * get(work.noise, k) if given.draw else zero
         if relaxed:
-            step += old * (load(solution, k * LANES) - whitened)
-        store(solution, k * LANES, whitened + step)
+            step += old * (get(solution, k) - whitened)
+        put(solution, k, whitened + step)
         explained, moved = explained + whitened * whitened, moved + step * step
-        pivot = load(system, k * (columns + 1) * LANES)
-        loss = larger(loss, load(work.diagonal, k * LANES) * pivot * pivot)
+        pivot = get(system, k * (columns + 1))
+        loss = larger(loss, get(work.diagonal, k) * pivot * pivot)
     solve_transposed(system, size, solution)
-    observed = load(work.checks, 0)
-    store(work.checks, 0, observed - explained + moved), store(work.checks, LANES, loss)
-    store(work.checks, 2 * LANES, larger(observed, zero - observed) + explained)
+    observed = get(checks, _MISFIT)
+    put(checks, _MISFIT, observed - explained + moved), put(checks, _PIVOT_LOSS, loss)
+    put(checks, _MAGNITUDE, larger(observed, zero - observed) + explained)
+    put(checks, _BIAS, get(solution, given.rank)), put(solution, given.rank, zero)
+    for q in range(0, width, LANES):
+        rolled()
+        out_of_lanes(work.staged, q, width, get_eight(solution, q))
 
 
 @part
-def _store_spread(work: Lanes, rank: int, spread: Array, lane: int, target: int) -> float:
-    """Write one row's variances or covariance, and return the log determinant."""
-    width, columns, size = work.staged.shape[1], work.system.shape[1], spread.shape[1]
-    logarithm, product = 0.0, 1.0
+def _stage_spreads(work: Lanes, rank: int, is_diagonal: bool) -> None:
+    """Put each row's variances or covariance at the start of its record, which has served.
+
+    `noise` gets numbers whose product is the determinant.
+    """
+    width, columns, stride = work.staged.shape[1], work.system.shape[1], work.records.shape[1]
     for k in range(rank):
-        if size == width:
-            variance = 1 / peek(work.diagonal, k * LANES + lane)
-            poke(spread, target * size + k, variance)
-        else:
-            variance = peek(work.system, k * (columns + 1) * LANES + lane) ** 2
-        product *= variance
-        if k % LANES == LANES - 1:
+        rolled()
+        pivot, one = get(work.system, k * (columns + 1)), everywhere(work.system, 1.0)
+        put(work.noise, k, one / get(work.diagonal, k) if is_diagonal else pivot * pivot)
+    if is_diagonal:
+        for k in range(rank, width):
+            rolled()
+            put(work.noise, k, everywhere(work.noise, 0.0))
+        for q in range(0, width, LANES):
+            rolled()
+            out_of_lanes(work.records, q, stride, get_eight(work.noise, q))
+        return
+    invert(work.system, rank, work.inverse)
+    at = 0
+    for p in range(0, width, LANES):
+        rolled()
+        for q in range(0, p + LANES, LANES):
+            for row in range(p, p + LANES):
+                out_of_lanes(work.records, at, stride, get_eight(work.inverse, row * columns + q))
+                at += LANES
+
+
+@inlined
+def _store_spread(work: Lanes, given: Conditional, table: Table, lane: int, target: int) -> float:
+    """Write one row's variances or covariance, and return the log determinant."""
+    size, lanes = table.spread.shape[1], lanes_of(work.noise)
+    for q in range(0, size, LANES):
+        rolled()
+        store(table.spread, target * size + q, load(work.records, lane * work.records.shape[1] + q))
+    logarithm, product = 0.0, 1.0
+    if given.biased:
+        product /= peek(work.diagonal, given.rank * lanes + lane)
+        poke(table.bias_variance, target, product)
+    for k in range(given.rank):
+        product *= peek(work.noise, k * lanes + lane)
+        if not 1e-150 < product < 1e150:
             logarithm, product = logarithm + math.log(product), 1.0
-    if size != width:
-        at = target * size
-        for p in range(0, width, LANES):
-            for q in range(0, p + LANES, LANES):
-                for k in range(SQUARE):
-                    source = (p + k // LANES) * columns + q + k % LANES
-                    poke(spread, at + k, peek(work.inverse, source * LANES + lane))
-                at += SQUARE
     return logarithm + math.log(product)
 
 
@@ -211,36 +250,21 @@ def _store_spread(work: Lanes, rank: int, spread: Array, lane: int, target: int)
 def _store_row(
     work: Lanes, given: Conditional, table: Table, lane: int, target: int, totals: Array, line: int
 ) -> None:
-    width, at = table.mean.shape[1], lane * work.records.shape[1]
+    width, at, lanes = table.mean.shape[1], lane * work.records.shape[1], lanes_of(work.checks)
     _, summed, _, scalars = sections(width)
     fitted = like(work.staged, 0.0)
     for q in range(0, width, LANES):
+        rolled()
         factors = load(work.staged, lane * width + q)
         store(table.mean, target * width + q, factors)
         fitted += factors * load(work.records, at + summed + q)
-    weight, bias = peek(work.records, at + scalars), peek(work.noise, lane)
+    weight, bias = peek(work.records, at + scalars), peek(work.checks, _BIAS * lanes + lane)
     poke(table.bias, target, bias)
-    totals[line, MISFIT] += peek(work.checks, lane)
+    totals[line, MISFIT] += peek(work.checks, _MISFIT * lanes + lane)
     totals[line, RESIDUAL] += peek(work.records, at + scalars + 1) - total(fitted) - weight * bias
     totals[line, WEIGHT] += weight
     if table.spread.shape[1]:
-        totals[line, LOG_DETERMINANT] += _store_spread(work, given.rank, table.spread, lane, target)
-        if given.biased:
-            variance = 1.0 / peek(work.diagonal, given.rank * LANES + lane)
-            poke(table.bias_variance, target, variance)
-            totals[line, LOG_DETERMINANT] += math.log(variance)
-
-
-@part
-def _unload_solutions(work: Lanes, rank: int) -> None:
-    """Move the factors to `staged`, with zeros as padding, and the biases to `noise`."""
-    width = work.staged.shape[1]
-    store(work.noise, 0, load(work.solution, rank * LANES))
-    store(work.solution, rank * LANES, like(work.solution, 0.0))
-    for q in range(0, width, LANES):
-        lanes = load_transposed(work.solution, q * LANES, LANES)
-        for lane in range(LANES):
-            store(work.staged, lane * width + q, lanes[lane])
+        totals[line, LOG_DETERMINANT] += _store_spread(work, given, table, lane, target)
 
 
 @kernel
@@ -267,12 +291,13 @@ def update(
     float_mode = swap_float_mode(FLUSH_DENORMALS)
     unknowns, width, spread = given.rank + given.biased, table.mean.shape[1], table.spread.shape[1]
     size, record_size, scalars = unknowns + unknowns % 2, work.records.shape[1], sections(width)[3]
-    doubts = 0
-    for at in range(0, len(rows), LANES):
-        count = min(LANES, len(rows) - at)
+    doubts, lanes = 0, lanes_of(work.system)
+    for at in range(0, len(rows), lanes):
+        count = min(lanes, len(rows) - at)
         for lane in range(count):
             if len(summed):
                 for q in range(0, record_size, LANES):
+                    rolled()
                     sums = load(summed, peek(rows, at + lane) * record_size + q)
                     store(work.records, lane * record_size + q, sums)
                 continue
@@ -288,20 +313,20 @@ def update(
             )
         _load_systems(work, given, size, spread == width)
         if len(given.shifts):
-            _add_shifts(work, given.shifts, rows[at:], size)
+            _add_shifts(work, given.shifts, rows, at, count, size)
         if given.draw:
-            _draw_noise(work, given, table, rows, at, first, position)
+            _draw_noise(work, given, table, rows[at:], first, position)
         _solve(work, given, size)
-        if spread > width:
-            invert(work.system, given.rank, work.inverse)
-        _unload_solutions(work, given.rank)
+        if spread:
+            _stage_spreads(work, given.rank, spread == width)
         for lane in range(count):
             row = peek(rows, at + lane)
             terms = given.base_weight + peek(work.records, lane * record_size + scalars)
             if len(summed) == 0 and given.absent_weight == 0:  # large weights add no terms
                 terms = float(peek(entries.indptr, row + 1) - peek(entries.indptr, row))
-            magnitude = peek(work.checks, 2 * LANES + lane) * _own_scale(table, first + row)
-            trusted = peek(work.checks, LANES + lane) < MAX_PIVOT_LOSS and (
+            magnitude = peek(work.checks, _MAGNITUDE * lanes + lane)
+            magnitude *= _own_scale(table, first + row)
+            trusted = peek(work.checks, _PIVOT_LOSS * lanes + lane) < MAX_PIVOT_LOSS and (
                 magnitude < 2 * MAX_SIGNAL_TO_NOISE * (terms + unknowns)
             )
             if trusted or not guarded:

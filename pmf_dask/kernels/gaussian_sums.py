@@ -15,13 +15,39 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pmf_dask.kernels.jit import inlined
+import numpy as np
+
+from pmf_dask.kernels.jit import inlined, part
 from pmf_dask.kernels.layout import SQUARE, Array, Entries
-from pmf_dask.kernels.vectors import LANES, like, load, peek, poke, prefetch, repeat, store
+from pmf_dask.kernels.vectors import (
+    LANES,
+    like,
+    load,
+    peek,
+    poke,
+    prefetch,
+    repeat,
+    rolled,
+    store,
+    total,
+)
+from pmf_dask.kernels.wide import (
+    across,
+    down,
+    lanes_of,
+    line_numbers,
+    load_square,
+    load_wide,
+    squares_at_once,
+)
 
 BATCH = 64  # entries gathered at a time, so that they stay in the first-level cache
 FLUSH = 1024  # entries added in working precision before the sums move into float64
 AHEAD = 24  # entries between a prefetch and its use
+_LINE = 16  # four-byte values in a cache line
+
+Flag = bool | np.bool_  # given a plain constant, Numba would compile a function for that value
+Batch = tuple[Array, Array, Array, int]  # h, d h and y / d as in `Gather`, and how many there are
 
 
 class Table(NamedTuple):
@@ -39,7 +65,7 @@ class Gather(NamedTuple):
 
     rows: Array  # (BATCH, width): h
     weighted: Array  # (BATCH, width): d h
-    targets: Array  # (BATCH,): y / d
+    targets: Array  # (BATCH + 8,): y / d
     product: Array  # (width + tiled size): a partial product of rows, and its covariance
     long_row: Array  # a record in float64
 
@@ -55,11 +81,14 @@ def sections(width: int) -> tuple[int, int, int, int]:
 @inlined
 def prefetch_row(table: Table, row: int) -> None:
     width = table.mean.shape[1]
-    for q in range(0, width, 2 * LANES):
-        prefetch(table.mean, row * width + q)
-        if table.spread.shape[1] == width:
-            prefetch(table.spread, row * width + q)
+    prefetch(table.mean, row * width), prefetch(table.mean, (row + 1) * width - 1)
     prefetch(table.bias, row)
+    for q in range(_LINE, width - _LINE, _LINE):
+        rolled()
+        prefetch(table.mean, row * width + q)
+    if table.spread.shape[1] == width:
+        prefetch(table.spread, row * width), prefetch(table.spread, (row + 1) * width - 1)
+        prefetch(table.bias_variance, row)
 
 
 @inlined
@@ -76,53 +105,114 @@ def _scale(entries: Entries, entry: int, table: Table) -> float:
 
 
 @inlined
-def _add_products(
-    rows: Array,
-    weighted: Array,
-    targets: Array,
-    count: int,
-    record: Array,
-    at: int,
-    fresh: bool,
-    table: Table,
-    index: Array,
-    upcoming: int,
+def _add_strip(
+    squares: np.intp, p: int, q: int, batch: Batch, record: Array, at: int, adding: Flag
 ) -> None:
-    """Add a gathered batch to the first three parts of a record, a square at a time.
+    """Add a batch to up to four squares side by side, from line `p` and column `q` on.
 
-    Between squares it prefetches the rows of `count` entries from `upcoming` on, a few at a time,
+    The sums of y h and d h come almost free, so each strip takes those of its last columns.
+    """
+    rows, weighted, targets, count = batch
+    width, pattern = rows.shape[1], line_numbers(rows)
+    linear, summed, _, _ = sections(width)
+    square, last = at + sections(p)[0] + q * LANES, q + (squares - 1) * LANES
+    first = load_square(record, square, adding)
+    second = load_square(record, square + SQUARE, adding and squares > 1)
+    third = load_square(record, square + 2 * SQUARE, adding and squares > 2)
+    fourth = load_square(record, square + 3 * SQUARE, adding and squares > 3)
+    shift = mass = like(record, 0.0)
+    for entry in range(count):
+        rolled()
+        left, right = down(rows, entry * width + p, pattern), entry * width + q
+        first += left * across(load(weighted, right))
+        if squares > 1:
+            second += left * across(load(weighted, right + LANES))
+        if squares > 2:
+            third += left * across(load(weighted, right + 2 * LANES))
+        if squares > 3:
+            fourth += left * across(load(weighted, right + 3 * LANES))
+        h = load(weighted, entry * width + last)
+        shift, mass = shift + repeat(targets, entry) * h, mass + h
+    store(record, square, first)
+    if squares > 1:
+        store(record, square + SQUARE, second)
+    if squares > 2:
+        store(record, square + 2 * SQUARE, third)
+    if squares > 3:
+        store(record, square + 3 * SQUARE, fourth)
+    if last == p:
+        if adding:
+            shift += load(record, at + linear + p)
+            mass += load(record, at + summed + p)
+        store(record, at + linear + p, shift), store(record, at + summed + p, mass)
+
+
+@part
+def _add_products(
+    batch: Batch, record: Array, at: int, adding: Flag, table: Table, index: Array, upcoming: int
+) -> None:
+    """Put a batch's sums in the first three parts of a record, or add them to what is there.
+
+    Between strips it prefetches the rows of as many entries from `upcoming` on, a few at a time,
     so that waiting for memory hides behind the arithmetic.
     """
-    width, last_upcoming = rows.shape[1], min(upcoming + count, len(index))
-    linear, summed, _, _ = sections(width)
-    zero, square, share = like(record, 0.0), at, count * SQUARE // linear + 1
+    width, most, others = batch[0].shape[1], squares_at_once(record), index.shape[1]
+    end, upcoming = min(upcoming + batch[3], len(index)) * others, upcoming * others
+    share = batch[3] * others * SQUARE // sections(width)[0] + 1
     for p in range(0, width, LANES):
-        for q in range(0, p + LANES, LANES):
-            for entry in range(upcoming, min(upcoming + share, last_upcoming)):
-                prefetch_row(table, peek(index, entry))
-            upcoming += share
-            c0 = c1 = c2 = c3 = c4 = c5 = c6 = c7 = shift = mass = zero
-            if not fresh:
-                c0, c1 = load(record, square), load(record, square + 8)
-                c2, c3 = load(record, square + 16), load(record, square + 24)
-                c4, c5 = load(record, square + 32), load(record, square + 40)
-                c6, c7 = load(record, square + 48), load(record, square + 56)
-                shift, mass = load(record, at + linear + q), load(record, at + summed + q)
-            for entry in range(count):
-                h, left = load(weighted, entry * width + q), entry * width + p
-                c0, c1 = c0 + repeat(rows, left) * h, c1 + repeat(rows, left + 1) * h
-                c2, c3 = c2 + repeat(rows, left + 2) * h, c3 + repeat(rows, left + 3) * h
-                c4, c5 = c4 + repeat(rows, left + 4) * h, c5 + repeat(rows, left + 5) * h
-                c6, c7 = c6 + repeat(rows, left + 6) * h, c7 + repeat(rows, left + 7) * h
-                if p == q:
-                    shift, mass = shift + repeat(targets, entry) * h, mass + h
-            store(record, square, c0), store(record, square + 8, c1)
-            store(record, square + 16, c2), store(record, square + 24, c3)
-            store(record, square + 32, c4), store(record, square + 40, c5)
-            store(record, square + 48, c6), store(record, square + 56, c7)
-            if p == q:
-                store(record, at + linear + q, shift), store(record, at + summed + q, mass)
-            square += SQUARE
+        for q in range(0, p + LANES, most * LANES):
+            squares = min(most, (p - q) // LANES + 1)
+            for place in range(upcoming, min(upcoming + share * squares, end)):
+                rolled()
+                prefetch_row(table, peek(index, place))
+            upcoming += share * squares
+            # With a constant number of squares, each of these calls becomes a loop of its own.
+            if squares == 1:
+                _add_strip(np.intp(1), p, q, batch, record, at, adding)
+            elif squares == 2:
+                _add_strip(np.intp(2), p, q, batch, record, at, adding)
+            elif squares == 3:
+                _add_strip(np.intp(3), p, q, batch, record, at, adding)
+            else:
+                _add_strip(np.intp(4), p, q, batch, record, at, adding)
+
+
+@inlined
+def _take_row(mean: Array, other: int, rows: Array, slot: int, multiply: Flag) -> None:
+    width, lanes = mean.shape[1], lanes_of(rows)
+    source, at, q = other * width, slot * width, 0
+    while q + lanes <= width:
+        rolled()
+        h = load_wide(rows, mean, source + q)
+        store(rows, at + q, h * load_wide(rows, rows, at + q) if multiply else h)
+        q += lanes
+    if q < width:
+        rest = like(rows, load(mean, source + q))
+        store(rows, at + q, rest * load(rows, at + q) if multiply else rest)
+
+
+@part
+def _gather(
+    entries: Entries, first: int, count: int, table: Table, intercept: float, work: Gather
+) -> None:
+    """Put each entry's h in `rows` and its x - o in `targets`, followed there by zeros."""
+    index, value, rows, targets = entries.others, entries.value, work.rows, work.targets
+    others, offset = index.shape[1], targets.dtype.type(intercept)
+    for slot in range(count):
+        rolled()
+        other = peek(index, (first + slot) * others)
+        poke(targets, slot, peek(value, first + slot) - offset - peek(table.bias, other))
+        _take_row(table.mean, other, rows, slot, np.bool_(False))
+    for mode in range(1, others):
+        for slot in range(count):
+            rolled()
+            other = peek(index, (first + slot) * others + mode)
+            poke(targets, slot, peek(targets, slot) - peek(table.bias, other))
+            _take_row(table.mean, other, rows, slot, np.bool_(True))
+    store(targets, count, like(targets, 0.0))
+    for entry in range(first + 3 * BATCH, first + 3 * BATCH + count, _LINE):
+        rolled()
+        prefetch(value, entry), prefetch(index, entry * others)
 
 
 @inlined
@@ -136,37 +226,33 @@ def _add_plain(
     record: Array,
     at: int,
 ) -> None:
-    """The common case: a matrix whose absent cells are missing."""
-    index, mean, rows = entries.others, table.mean, work.rows
-    width, targets = mean.shape[1], work.targets
+    """The common case, in which absent cells are missing."""
+    rows, targets, width = work.rows, work.targets, table.mean.shape[1]
     even = len(entries.weight) + len(table.scale) == 0
     weighted = rows if even else work.weighted
     sum_d, sum_y, sum_yy = float(stop - start) if even else 0.0, 0.0, 0.0
+    plain = squared = like(work.long_row, 0.0)
     for first in range(start, max(stop, start + 1), BATCH):
         count = min(BATCH, stop - first)
+        _gather(entries, first, count, table, intercept, work)
         for slot in range(0 if even else count):
-            other = peek(index, first + slot)
-            y = peek(entries.value, first + slot) - intercept - peek(table.bias, other)
+            y = peek(targets, slot)
             d = _weight(entries, first + slot) * _scale(entries, first + slot, table)
-            poke(targets, slot, y)
             sum_d, sum_y, sum_yy = sum_d + d, sum_y + d * y, sum_yy + d * y * y
-            for q in range(0, width, LANES):
-                h = like(rows, load(mean, other * width + q))
-                store(rows, slot * width + q, h)
-                store(weighted, slot * width + q, like(rows, d) * h)
-        for slot in range(count if even else 0):
-            other = peek(index, first + slot)
-            y = peek(entries.value, first + slot) - intercept - peek(table.bias, other)
-            poke(targets, slot, y)
-            sum_y, sum_yy = sum_y + y, sum_yy + y * y
-            for q in range(0, width, LANES):
-                store(rows, slot * width + q, load(mean, other * width + q))
-        fresh, upcoming = first == start, first + BATCH
-        _add_products(rows, weighted, targets, count, record, at, fresh, table, index, upcoming)
+            for q in range(slot * width, (slot + 1) * width, LANES):
+                rolled()
+                store(weighted, q, like(rows, d) * load(rows, q))
+        batch = rows, weighted, targets, count
+        _add_products(batch, record, at, first > start, table, entries.others, first + BATCH)
+        for slot in range(0, count if even else 0, LANES):
+            rolled()
+            eight = like(work.long_row, load(targets, slot))
+            plain, squared = plain + eight, squared + eight * eight
+    sum_y, sum_yy = sum_y + total(plain), sum_yy + total(squared)
     _set_scalars(record, at + sections(width)[3], sum_d, sum_y, sum_yy)
 
 
-@inlined
+@part
 def _add_general(
     entries: Entries,
     start: int,
@@ -193,6 +279,7 @@ def _add_general(
             prefetch_row(table, peek(index, min(entry + AHEAD, last) * others + mode))
             offset += peek(table.bias, other)
             for q in range(0, width, LANES):
+                rolled()
                 h = like(rows, load(mean, other * width + q))
                 store(rows, slot + q, h * load(rows, slot + q) if mode else h)
         scale = _scale(entries, entry, table)
@@ -203,15 +290,18 @@ def _add_general(
         sum_yy += weight * residual * residual - as_absent * offset * offset
         if d == 0:
             for q in range(0, width, LANES):
+                rolled()
                 place, h = at + linear + q, load(rows, slot + q)
                 store(record, place, load(record, place) + like(rows, y) * h)
         else:
             for q in range(0, width, LANES):
+                rolled()
                 store(weighted, slot + q, like(rows, d) * load(rows, slot + q))
             poke(targets, count, y / d)
             count += 1
         if count == BATCH or (count and entry == stop - 1):
-            _add_products(rows, weighted, targets, count, record, at, False, table, index, last + 1)
+            batch = rows, weighted, targets, count
+            _add_products(batch, record, at, np.bool_(True), table, index, last + 1)
             count = 0
     _set_scalars(record, at + scalars, sum_d, sum_y, sum_yy)
 
@@ -243,6 +333,7 @@ def _multiply_in(table: Table, other: int, product: Array) -> None:
                 store(product, width + at, load(product, width + at) * (c + mm) + gg * c)
                 at += LANES
     for q in range(0, width, LANES):
+        rolled()
         store(product, q, load(product, q) * like(product, load(mean, row + q)))
 
 
@@ -252,14 +343,16 @@ def multiply_rows(table: Table, index: Array, entry: int, product: Array) -> Non
     width, size, others = table.mean.shape[1], table.spread.shape[1], index.shape[1]
     first = peek(index, entry * others)
     for q in range(0, width, LANES):
+        rolled()
         store(product, q, load(table.mean, first * width + q))
     for q in range(0, size, LANES):
+        rolled()
         store(product, width + q, load(table.spread, first * size + q))
     for mode in range(1, others):
         _multiply_in(table, peek(index, entry * others + mode), product)
 
 
-@inlined
+@part
 def _add_spreads(
     entries: Entries,
     start: int,
@@ -271,31 +364,73 @@ def _add_spreads(
     at: int,
 ) -> None:
     """Add Σ d Cov h, which turns the products of means into ⟨hhᵀ⟩, and Σ d Var o."""
-    index, spread = entries.others, table.spread
+    index, spread, variance = entries.others, table.spread, table.bias_variance
     width, size, others = table.mean.shape[1], spread.shape[1], index.shape[1]
     squares, offset_variance = at + sections(width)[3] + 2, 0.0
     if size == width:
         at += sections(width)[2]
-    for entry in range(start, stop):
-        d = _weight(entries, entry) - absent_weight
-        if d == 0:
+    for entry in range(start, stop if others == 1 else start, 4):  # a quarter of the stores
+        d0, r0 = _share(entries, entry, stop, table, absent_weight)
+        d1, r1 = _share(entries, entry + 1, stop, table, absent_weight)
+        d2, r2 = _share(entries, entry + 2, stop, table, absent_weight)
+        d3, r3 = _share(entries, entry + 3, stop, table, absent_weight)
+        offset_variance += (d0 * peek(variance, r0) + d1 * peek(variance, r1)) + (
+            d2 * peek(variance, r2) + d3 * peek(variance, r3)
+        )
+        w0, w1, w2, w3 = like(record, d0), like(record, d1), like(record, d2), like(record, d3)
+        for q in range(0, size, LANES):
+            rolled()
+            c0, c1 = (
+                like(record, load(spread, r0 * size + q)),
+                like(record, load(spread, r1 * size + q)),
+            )
+            c2, c3 = (
+                like(record, load(spread, r2 * size + q)),
+                like(record, load(spread, r3 * size + q)),
+            )
+            store(record, at + q, load(record, at + q) + (w0 * c0 + w1 * c1 + w2 * c2 + w3 * c3))
+    for entry in range(start, stop if others > 1 else start):
+        d, _ = _share(entries, entry, stop, table, absent_weight)
+        for mode in range(others):
+            rolled()
+            offset_variance += d * peek(variance, peek(index, entry * others + mode))
+        if size == width:
+            _add_variances(table, index, entry, d, record, at)
             continue
-        d *= _scale(entries, entry, table)
-        first, weight = peek(index, entry * others), like(record, d)
-        offset_variance += d * peek(table.bias_variance, first)
-        if others == 1:
-            ahead = peek(index, min(entry + 2, len(index) - 1))
-            for q in range(0, size, LANES):
-                prefetch(spread, ahead * size + q)
-                c = like(record, load(spread, first * size + q))
-                store(record, at + q, load(record, at + q) + weight * c)
-            continue
-        for mode in range(1, others):
-            offset_variance += d * peek(table.bias_variance, peek(index, entry * others + mode))
         multiply_rows(table, index, entry, product)
         for q in range(0, size, LANES):
-            store(record, at + q, load(record, at + q) + weight * load(product, width + q))
+            rolled()
+            store(record, at + q, load(record, at + q) + like(record, d) * load(product, width + q))
     poke(record, squares, peek(record, squares) + offset_variance)
+
+
+@inlined
+def _add_variances(
+    table: Table, index: Array, entry: int, d: float, record: Array, at: int
+) -> None:
+    """As `_multiply_in` does for diagonal covariances, but without leaving the registers."""
+    mean, spread, width, others = table.mean, table.spread, table.mean.shape[1], index.shape[1]
+    first = peek(index, entry * others) * width
+    for q in range(0, width, LANES):
+        rolled()
+        g, unsure = like(record, load(mean, first + q)), like(record, load(spread, first + q))
+        for mode in range(1, others):
+            rolled()
+            other = peek(index, entry * others + mode) * width + q
+            m, c = like(record, load(mean, other)), like(record, load(spread, other))
+            g, unsure = g * m, unsure * (c + m * m) + g * g * c
+        store(record, at + q, load(record, at + q) + like(record, d) * unsure)
+
+
+@inlined
+def _share(
+    entries: Entries, entry: int, stop: int, table: Table, absent_weight: float
+) -> tuple[float, int]:
+    """An entry's d, and in a matrix its other row. Past `stop`, the last row with no weight."""
+    if entry >= stop:
+        return 0.0, peek(entries.others, stop - 1)
+    d = (_weight(entries, entry) - absent_weight) * _scale(entries, entry, table)
+    return d, peek(entries.others, entry)
 
 
 @inlined
@@ -311,17 +446,17 @@ def sum_row(
 ) -> None:
     """Write one row's record at offset `at`."""
     first, last = peek(entries.indptr, row), peek(entries.indptr, row + 1)
-    plain = entries.others.shape[1] == 1 and absent_weight == 0
     _, _, variances, scalars = sections(table.mean.shape[1])
     for start in range(first, max(last, first + 1), FLUSH):
         stop = min(start + FLUSH, last)
-        if plain:
+        if absent_weight == 0:
             _add_plain(entries, start, stop, table, intercept, work, record, at)
         else:
             _add_general(entries, start, stop, table, intercept, absent_weight, work, record, at)
         for q in range(variances, scalars, LANES):
+            rolled()
             store(record, at + q, like(record, 0.0))
-        if table.spread.shape[1]:
+        if table.spread.shape[1] and (len(entries.weight) or absent_weight != 1):  # or each d is 0
             _add_spreads(entries, start, stop, table, absent_weight, work.product, record, at)
         if last - first > FLUSH:
             for q in range(0, len(work.long_row), LANES):

@@ -47,16 +47,25 @@ def _tiled_offsets(rank: int) -> Array:
     return square * SQUARE + row % LANES * LANES + column % LANES
 
 
+@cache
+def _dense_offsets(rank: int) -> tuple[Array, Array]:
+    """The inverse, and the places that are padding."""
+    sources = np.full(tiled_size(rank), -1)
+    sources[_tiled_offsets(rank).ravel()] = np.arange(rank * rank)
+    return sources, np.flatnonzero(sources < 0)
+
+
 def untile(tiled: Array, rank: int) -> Array:
     """(..., tiled_size) to (..., rank, rank)."""
-    return tiled[..., _tiled_offsets(rank)]
+    return tiled.take(_tiled_offsets(rank), axis=-1)
 
 
 def tile(dense: Array) -> Array:
     """Symmetric (..., rank, rank) to (..., tiled_size)."""
     rank = dense.shape[-1]
-    tiled = np.zeros((*dense.shape[:-2], tiled_size(rank)), dense.dtype)
-    tiled[..., _tiled_offsets(rank)] = dense
+    sources, padding = _dense_offsets(rank)
+    tiled = dense.reshape(*dense.shape[:-2], rank * rank).take(sources, axis=-1)
+    tiled[..., padding] = 0
     return tiled
 
 

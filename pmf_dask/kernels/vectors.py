@@ -29,14 +29,14 @@ _TRANSPOSITION = [
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"{dtype}x{LANES}")
+    def __init__(self, dtype: Any, lanes: int = LANES) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"{dtype}x{lanes}")
 
     @property
     def llvm(self) -> Any:
         scalar = ir.FloatType() if self.dtype == types.float32 else ir.DoubleType()
-        return ir.VectorType(scalar, LANES)
+        return ir.VectorType(scalar, self.lanes)
 
 
 @register_model(Vector)
@@ -45,25 +45,51 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def address_of(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     if signature.args[0].layout != "C":
         raise TypeError("Kernels address arrays by flat offset, so they must be in C order.")
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     return builder.gep(data, [args[1]], inbounds=True)
 
 
-def _convert(builder: Any, value: Any, source: Vector, target: Vector) -> Any:
+def convert(builder: Any, value: Any, source: Vector, target: Vector) -> Any:
     if source == target:
         return value
     widen = source.dtype.bitwidth < target.dtype.bitwidth
     return (builder.fpext if widen else builder.fptrunc)(value, target.llvm)
 
 
-def _shuffle(builder: Any, left: Any, right: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_I32, LANES), lanes))
+def shuffle(builder: Any, left: Any, right: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
 
 
-def _call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
+def splat(builder: Any, scalar: Any, vector: Vector) -> Any:
+    first = builder.insert_element(ir.Constant(vector.llvm, None), scalar, _I32(0))
+    return shuffle(builder, first, first, [0] * vector.lanes)
+
+
+def transpose(builder: Any, rows: list[Any]) -> list[Any]:
+    """Of eight vectors. Each group of eight lanes is a square of its own."""
+    rows, lanes = list(rows), rows[0].type.count
+    for distance, *picks in _TRANSPOSITION:
+        low, high = (
+            [
+                k // LANES * lanes + k % LANES + first
+                for first in range(0, lanes, LANES)
+                for k in own
+            ]
+            for own in picks
+        )
+        for i in (i for i in range(LANES) if not i & distance):
+            pair = rows[i], rows[i + distance]
+            rows[i], rows[i + distance] = (
+                shuffle(builder, *pair, low),
+                shuffle(builder, *pair, high),
+            )
+    return rows
+
+
+def call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
@@ -73,7 +99,7 @@ def peek(_: Any, array: Any, offset: Any) -> Any:
     """One element."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args))
+        return builder.load(address_of(context, builder, signature, args))
 
     return array.dtype(array, types.intp), emit
 
@@ -83,7 +109,7 @@ def poke(_: Any, array: Any, offset: Any, value: Any) -> Any:
     """Set one element."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args))
+        builder.store(args[2], address_of(context, builder, signature, args))
 
     return types.void(array, types.intp, array.dtype), emit
 
@@ -94,7 +120,7 @@ def load(_: Any, array: Any, offset: Any) -> Any:
     vector = Vector(array.dtype)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, signature, args)
+        address = address_of(context, builder, signature, args)
         return builder.load(builder.bitcast(address, vector.llvm.as_pointer()), align=4)
 
     return vector(array, types.intp), emit
@@ -102,12 +128,12 @@ def load(_: Any, array: Any, offset: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
-    """Set eight consecutive elements, in the array's precision."""
-    stored = Vector(array.dtype)
+    """Set consecutive elements, in the array's precision."""
+    stored = Vector(array.dtype, vector.lanes)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, signature, args)
-        value = _convert(builder, args[2], vector, stored)
+        address = address_of(context, builder, signature, args)
+        value = convert(builder, args[2], vector, stored)
         builder.store(value, builder.bitcast(address, stored.llvm.as_pointer()), align=4)
 
     return types.void(array, types.intp, vector), emit
@@ -120,10 +146,8 @@ def like(_: Any, array: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if isinstance(value, Vector):
-            return _convert(builder, args[1], value, vector)
-        scalar = context.cast(builder, args[1], value, array.dtype)
-        first = builder.insert_element(ir.Constant(vector.llvm, None), scalar, _I32(0))
-        return _shuffle(builder, first, first, [0] * LANES)
+            return convert(builder, args[1], value, vector)
+        return splat(builder, context.cast(builder, args[1], value, array.dtype), vector)
 
     return vector(array, value), emit
 
@@ -134,9 +158,7 @@ def repeat(_: Any, array: Any, offset: Any) -> Any:
     vector = Vector(array.dtype)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        scalar = builder.load(_address(context, builder, signature, args))
-        first = builder.insert_element(ir.Constant(vector.llvm, None), scalar, _I32(0))
-        return _shuffle(builder, first, first, [0] * LANES)
+        return splat(builder, builder.load(address_of(context, builder, signature, args)), vector)
 
     return vector(array, types.intp), emit
 
@@ -149,7 +171,7 @@ def total(_: Any, vector: Any) -> Any:
         value = args[0]
         for distance in (4, 2, 1):
             partners = [lane ^ distance for lane in range(LANES)]
-            value = builder.fadd(value, _shuffle(builder, value, value, partners))
+            value = builder.fadd(value, shuffle(builder, value, value, partners))
         return builder.extract_element(value, _I32(0))
 
     return vector.dtype(vector), emit
@@ -163,7 +185,7 @@ def totals(_: Any, vectors: Any) -> Any:
         sums = cgutils.unpack_tuple(builder, args[0])
         for _, low, high in _TRANSPOSITION:
             sums = [
-                builder.fadd(_shuffle(builder, *pair, low), _shuffle(builder, *pair, high))
+                builder.fadd(shuffle(builder, *pair, low), shuffle(builder, *pair, high))
                 for pair in zip(sums[::2], sums[1::2], strict=True)
             ]
         return sums[0]
@@ -179,7 +201,7 @@ def pick(_: Any, array: Any, offsets: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value = ir.Constant(vector.llvm, None)
         for lane, offset in enumerate(cgutils.unpack_tuple(builder, args[1])):
-            element = builder.load(_address(context, builder, signature, (args[0], offset)))
+            element = builder.load(address_of(context, builder, signature, (args[0], offset)))
             value = builder.insert_element(value, element, _I32(lane))
         return value
 
@@ -223,7 +245,7 @@ def running_total(_: Any, vector: Any) -> Any:
         value, zeros = args[0], ir.Constant(vector.llvm, None)
         for distance in (1, 2, 4):
             earlier = [lane - distance if lane >= distance else LANES for lane in range(LANES)]
-            value = builder.fadd(value, _shuffle(builder, value, zeros, earlier))
+            value = builder.fadd(value, shuffle(builder, value, zeros, earlier))
         return value
 
     return vector(vector), emit
@@ -243,9 +265,9 @@ def count_below(_: Any, left: Any, right: Any) -> Any:
 @intrinsic
 def inverse_root(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        name = f"llvm.sqrt.v{LANES}f{vector.dtype.bitwidth}"
-        root = _call(builder, name, vector.llvm, [args[0]])
-        return builder.fdiv(ir.Constant(vector.llvm, [1.0] * LANES), root)
+        name = f"llvm.sqrt.v{vector.lanes}f{vector.dtype.bitwidth}"
+        root = call(builder, name, vector.llvm, [args[0]])
+        return builder.fdiv(ir.Constant(vector.llvm, [1.0] * vector.lanes), root)
 
     return vector(vector), emit
 
@@ -265,16 +287,11 @@ def load_transposed(_: Any, array: Any, offset: Any, stride: Any) -> Any:
     columns = types.UniTuple(vector, LANES)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, rows = _address(context, builder, signature, args), []
+        address, rows = address_of(context, builder, signature, args), []
         for _ in range(LANES):
             rows.append(builder.load(builder.bitcast(address, vector.llvm.as_pointer()), align=4))
             address = builder.gep(address, [args[2]])
-        for distance, low, high in _TRANSPOSITION:
-            for i in (i for i in range(LANES) if not i & distance):
-                pair = rows[i], rows[i + distance]
-                rows[i] = _shuffle(builder, *pair, low)
-                rows[i + distance] = _shuffle(builder, *pair, high)
-        return context.make_tuple(builder, columns, rows)
+        return context.make_tuple(builder, columns, transpose(builder, rows))
 
     return columns(array, types.intp, types.intp), emit
 
@@ -282,10 +299,21 @@ def load_transposed(_: Any, array: Any, offset: Any, stride: Any) -> Any:
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_address(context, builder, signature, args), _BYTES)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _I32(0), _I32(3), _I32(1)])
+        address = builder.bitcast(address_of(context, builder, signature, args), _BYTES)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _I32(0), _I32(3), _I32(1)])
 
     return types.void(array, types.intp), emit
+
+
+@intrinsic
+def rolled(_: Any) -> Any:
+    """Keep LLVM from unrolling the loop that this is in. For a few turns that is a loss."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        marker = builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+        marker.attributes.add("convergent")
+
+    return types.void(), emit
 
 
 FLUSH_DENORMALS = 0x9FC0
@@ -302,10 +330,10 @@ def swap_float_mode(_: Any, mode: Any) -> Any:
         if platform.machine().lower() not in ("x86_64", "amd64"):
             return args[0]
         slot = cgutils.alloca_once(builder, _I32)
-        _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [builder.bitcast(slot, _BYTES)])
+        call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [builder.bitcast(slot, _BYTES)])
         old = builder.load(slot)
         builder.store(args[0], slot)
-        _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [builder.bitcast(slot, _BYTES)])
+        call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [builder.bitcast(slot, _BYTES)])
         return old
 
     return types.int32(types.int32), emit

@@ -1,5 +1,8 @@
 """The Gaussian kernel against the mathematics, written out in NumPy."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from functools import reduce
 
@@ -12,6 +15,7 @@ from pmf_dask.kernels.gaussian import RowProblem, solve_rows, sum_rows, update_r
 from pmf_dask.kernels.gaussian_sums import Table
 from pmf_dask.kernels.layout import Entries, padded, tile, tiled_size, untile
 from pmf_dask.kernels.random import fill_normal, make_key
+from pmf_dask.kernels.wide import HAS_AVX512
 
 OTHERS = 40  # rows of the other modes; the rows to update follow them
 POSITION = 1000
@@ -134,7 +138,7 @@ def assert_matches(expected, table, problem, totals):
 
 
 @settings(max_examples=150)
-@given(degrees=st.lists(st.sampled_from([0, 1, 5, 64, 65, 1100]), min_size=1, max_size=11), **CASES)
+@given(degrees=st.lists(st.sampled_from([0, 1, 5, 64, 65, 1100]), min_size=1, max_size=19), **CASES)
 def test_rows_equal_the_twin(degrees, **case):
     entries, table, problem = make_case(degrees, **case)
     expected = twin(entries, table, problem)
@@ -183,11 +187,31 @@ def test_a_row_does_not_depend_on_the_rows_beside_it():
 
 
 def test_a_row_that_float32_fails_on_does_not_spoil_the_next_in_its_lane():
-    entries, table, problem = make_case([1] * 8 + [9] * 8, 8, 2, "relaxed", True, "given", "f4")
-    entries.weight[:8] = 1e10
+    entries, table, problem = make_case([1] * 16 + [9] * 16, 8, 2, "relaxed", True, "given", "f4")
+    entries.weight[:16] = 1e10
     expected = twin(entries, table, problem)[0]
     update_rows(entries, OTHERS, POSITION, table, problem)
-    np.testing.assert_allclose(updated_rows(table, problem)[8:], expected[8:], atol=1e-3)
+    np.testing.assert_allclose(updated_rows(table, problem)[16:], expected[16:], atol=1e-3)
+
+
+def some_new_rows():
+    for order, method in ((2, "relaxed"), (3, "diagonal"), (2, "full")):
+        entries, table, problem = make_case([4, 70, 0, 9] * 5, 41, order, method, dtype="f4")
+        update_rows(entries, OTHERS, POSITION, table, problem)
+        yield np.column_stack([table.mean, table.spread]).ravel()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_AVX512, reason="the other tests already use narrow vectors")
+def test_narrow_vectors_give_the_rows_that_wide_ones_do(tmp_path):
+    code = f"from {__name__} import *; np.hstack([*some_new_rows()]).tofile(sys.argv[1])"
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    subprocess.run(
+        [sys.executable, "-c", code, tmp_path / "rows"], env=os.environ | avx2, check=True
+    )
+    np.testing.assert_array_equal(
+        np.fromfile(tmp_path / "rows", "f4"), np.hstack([*some_new_rows()])
+    )
 
 
 def test_the_callers_floating_point_mode_is_restored():
