@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -18,6 +20,7 @@ from pmf_dask.cli import selection as selection  # isort: skip
 from pmf_dask.cli import operations as operations  # isort: skip
 
 _EXIT_CODES: dict[type[Exception], int] = {InputError: 2, GateError: 3, FitError: 1, OSError: 1}
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 def main() -> None:
@@ -28,10 +31,7 @@ def main() -> None:
     log.propagate = False
     # Prefect still records its logs. On the console they would repeat ours, with tracebacks.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    # Arrow's allocator would reserve 1 GiB of addresses at once, which fails under `ulimit -v`.
-    os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "64MiB")
-    # Imports make half a million lasting objects, which the collector would visit over and over.
-    gc.set_threshold(50_000)
+    _tune_process()
     # Leave through the `finally` blocks, which close a cluster that we started.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -41,4 +41,18 @@ def main() -> None:
             print(f"Error: {error}", file=sys.stderr)
         sys.exit(next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)))
     finally:
-        gc.freeze()  # spares Python's exit the same visits
+        gc.freeze()  # or Python would look through all of its objects before it exits
+
+
+def _tune_process() -> None:
+    """Settings of the whole process, which a library may not touch but a command can."""
+    # Arrow's allocator would reserve 1 GiB of addresses at once, which fails under `ulimit -v`.
+    os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "64MiB")
+    # We use one BLAS thread. The others would only spin while NumPy and SciPy are imported.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make half a million lasting objects, which the collector would visit over and over.
+    gc.set_threshold(50_000)
+    # Keep freed arrays in the process, as embedded workers do, or each pays for its pages again.
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has this
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**25)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 2**26)

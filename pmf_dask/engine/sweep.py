@@ -83,7 +83,7 @@ class Sweeper:
 
     def _step(self, step: Step, rows: Rows, shared: Shared, place: tuple[int, ...]) -> Shared:
         if isinstance(step, GlobalStep):
-            return self._on_leader(lambda rng: step.update(shared, rng), place)
+            return self._on_leader(lambda rng: step.update(shared, rng), shared, place)
         key, written = make_key(*place, "rows"), rows
         if isinstance(step, RowStep):
             spans = self._spans[step.mode].values()
@@ -100,7 +100,7 @@ class Sweeper:
             _require_finite(sums, place)
             return step.conclude(shared, sums, rng)
 
-        return self._on_leader(conclude, place)
+        return self._on_leader(conclude, shared, place)
 
     def _update_from_entries(
         self, step: EntryStep, rows: Rows, shared: Shared, key: np.uint64
@@ -137,7 +137,10 @@ class Sweeper:
         return {n: piece for sent in all_to_all(self.team, messages) for n, piece in sent.items()}
 
     def _on_leader(
-        self, update: Callable[[np.random.Generator], Shared], place: tuple[int, ...]
+        self,
+        update: Callable[[np.random.Generator], Shared],
+        before: Shared,
+        place: tuple[int, ...],
     ) -> Shared:
         shared = None
         if self.team.me == LEADER:
@@ -145,7 +148,7 @@ class Sweeper:
                 shared = update(np.random.default_rng(make_key(*place, "shared")))
             except np.linalg.LinAlgError as error:
                 raise NotFiniteError(f"{_describe(place)} lost its precision: {error}") from error
-            _require_finite(shared, place)
+            _require_finite({k: v for k, v in shared.items() if v is not before.get(k)}, place)
         return from_leader(self.team, shared)
 
     def _map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -53,10 +53,11 @@ class RowWriter:
         for mode, info in enumerate(self.run.manifest.modes):
             yield from ((mode, chunk) for chunk in row_chunks(range(info.size)))
 
-    def reported(self, snapshot: Snapshot, mode: int, rows: range) -> dict[str, Array]:
-        store = self.run.store
+    def reader(self, snapshot: Snapshot) -> Callable[[int, range], dict[str, Array]]:
+        """Gives some rows of a mode as a run stores them."""
+        store, report = self.run.store, self.model.report_rows
         shared = read_packet(store, snapshot.shared)
-        return self.model.report_rows(read_rows(store, snapshot, mode, rows), shared, mode)
+        return lambda mode, rows: report(read_rows(store, snapshot, mode, rows), shared, mode)
 
     def put(
         self, mode: int, rows: range, arrays: dict[str, Array], draws: tuple[int, int] | None = None
@@ -65,7 +66,7 @@ class RowWriter:
         for name, values in arrays.items():
             path = f"{POSTERIOR if draws else FACTORS}/{self.run.mode_names[mode]}_{name}"
             leading = (draws[0], slice(draws[1], draws[1] + len(values))) if draws else ()
-            array = open_array(self.run.store, path, writable=True)
+            array = open_array(self.run.store, path)
             array[(*leading, slice(rows.start, rows.stop))] = values
             checksums[chunk_key(path, *(draws or ()), rows.start)] = checksum(values)
         return checksums
@@ -135,7 +136,7 @@ def _with_summary(rows: dict[str, Array]) -> dict[str, dict[str, Array]]:
 
 def _examples(writer: RowWriter, snapshot: Snapshot) -> Iterator[tuple[int, dict[str, Array]]]:
     for mode in range(len(writer.run.manifest.modes)):
-        yield mode, {name: a[0] for name, a in writer.reported(snapshot, mode, range(1)).items()}
+        yield mode, {name: a[0] for name, a in writer.reader(snapshot)(mode, range(1)).items()}
 
 
 def _variance_of(name: str) -> str:
@@ -152,7 +153,7 @@ def _write_summary(client: Client, writer: RowWriter, write_chunk: Any) -> Writt
 def _copy_chunk(
     writer: RowWriter, state: Snapshot, chunk: tuple[int, range]
 ) -> tuple[Checksums, Array]:
-    arrays = writer.reported(state, *chunk)
+    arrays = writer.reader(state)(*chunk)
     factors = arrays["factors"].astype(np.float64)
     return writer.put(*chunk, arrays), factors.T @ factors
 
@@ -164,12 +165,13 @@ def _copy_draws(
     draws, snapshots = group
     checksums: Checksums = {}
     parts = []
+    readers = [writer.reader(snapshot) for snapshot in (reference, *snapshots)]
     for mode, rows in writer.chunks():
-        each = [writer.reported(snapshot, mode, rows) for snapshot in snapshots]
-        arrays = {name: np.stack([own[name] for own in each]) for name in each[0]}
+        target, *each = (read(mode, rows) for read in readers)
+        arrays = {name: np.stack([own[name] for own in each]) for name in target}
         checksums |= writer.put(mode, rows, arrays, draws)
-        factors, target = arrays["factors"], writer.reported(reference, mode, rows)["factors"]
-        parts.append((mode, np.array([(u.T @ u, u.T @ target) for u in factors], np.float64)))
+        moments = [(u.T @ u, u.T @ target["factors"]) for u in arrays["factors"]]
+        parts.append((mode, np.array(moments, np.float64)))
     return checksums, writer.second_moments(parts)
 
 
@@ -190,8 +192,9 @@ def summarize_chunk(
                     value = draw @ bases[count, mode, :width, :width].astype(draw.dtype)
                 count += 1
                 step = value - mean  # Welford's update
-                mean = mean + step / count
-                spread = spread + step * (value - mean)
+                mean += step / count
+                step *= value - mean
+                spread += step
         arrays |= {name: mean, _variance_of(name): spread / max(count - 1, 1)}
     factors = arrays["factors"].astype(np.float64)
     return writer.put(mode, rows, arrays), factors.T @ factors

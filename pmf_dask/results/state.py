@@ -9,7 +9,7 @@ from pmf_dask.kernels.layout import Array
 from pmf_dask.models.protocol import Shared
 from pmf_dask.results.tasks import map_in_order
 from pmf_dask.storage.checkpoints import Snapshot
-from pmf_dask.storage.packets import Packet, read_packet, write_packet
+from pmf_dask.storage.packets import Packet, copy_packet, write_packet
 from pmf_dask.storage.run import RunReader
 from pmf_dask.storage.state import STATE, read_kept
 from pmf_dask.storage.store import Store
@@ -17,9 +17,17 @@ from pmf_dask.storage.store import Store
 if TYPE_CHECKING:
     from distributed import Client
 
+_BATCH = 16  # packets that one task copies
+
 
 def keep_chains(client: Client, out: Store, chains: list[Snapshot]) -> list[Snapshot]:
-    return [_keep_chain(client, out, number, chain) for number, chain in enumerate(chains)]
+    moves = []
+    for number, chain in enumerate(chains):
+        moves += [(chain.shared, f"{STATE}/chain-{number}")]
+        moves += [(p, f"{STATE}/chain-{number}-{p.mode}-{p.start}") for p in chain.rows]
+    batches = (moves[at : at + _BATCH] for at in range(0, len(moves), _BATCH))
+    copies = iter([p for some in map_in_order(client, partial(_copy, out), batches) for p in some])
+    return [Snapshot(shared=next(copies), rows=[next(copies) for _ in c.rows]) for c in chains]
 
 
 def keep_draws(run: RunReader, shared: list[list[Shared]], bases: Array) -> list[Packet]:
@@ -41,13 +49,5 @@ def read_draws(store: Store, packet: Packet) -> list[tuple[Shared, Array]]:
     return [(draw["shared"], draw["bases"]) for draw in read_kept(store, packet).values()]
 
 
-def _keep_chain(client: Client, out: Store, number: int, chain: Snapshot) -> Snapshot:
-    moves = [(chain.shared, f"{STATE}/chain-{number}")]
-    moves += [(p, f"{STATE}/chain-{number}-{p.mode}-{p.start}") for p in chain.rows]
-    copies: list[Any] = list(map_in_order(client, partial(_copy, out), moves))
-    return Snapshot(shared=copies[0], rows=copies[1:])
-
-
-def _copy(out: Store, move: tuple[Packet, str]) -> Packet:
-    packet, key = move
-    return packet.model_copy(update=dict(write_packet(out, key, read_packet(out, packet))))
+def _copy(out: Store, moves: list[tuple[Packet, str]]) -> list[Any]:
+    return [copy_packet(out, packet, key) for packet, key in moves]

@@ -26,7 +26,7 @@ from pmf_dask.results.variance import NO_COMPONENTS, explained_variance
 from pmf_dask.storage.arrays import write_array
 from pmf_dask.storage.checkpoints import CHUNK_ROWS, Snapshot, read_rows
 from pmf_dask.storage.dataset import DatasetReader
-from pmf_dask.storage.labels import write_labels
+from pmf_dask.storage.labels import copy_labels
 from pmf_dask.storage.manifest import header
 from pmf_dask.storage.packets import read_packet
 from pmf_dask.storage.run import FACTORS, POSTERIOR, RunManifest, RunReader, finish_run
@@ -61,13 +61,8 @@ class RunWriter:
     def __init__(
         self, client: Client, data: DatasetReader, out: Store, model: Model, outcome: Outcome
     ) -> None:
-        self.client, self.data, self.out, self.model, self.outcome = (
-            client,
-            data,
-            out,
-            model,
-            outcome,
-        )
+        self.client, self.data, self.out = client, data, out
+        self.model, self.outcome = model, outcome
         self.checksums: dict[str, str] = {}
         self.shared = [[read_packet(out, d.shared) for d in chain] for chain in outcome.draws]
         self.reports = [[model.report_shared(shared) for shared in chain] for chain in self.shared]
@@ -164,9 +159,9 @@ class RunWriter:
         groups = (FACTORS, POSTERIOR) if self.outcome.sampled else (FACTORS,)
         for mode, info in enumerate(self.data.manifest.modes):
             self._put(f"{FACTORS}/{info.name}_degree", self.data.degree(mode), info.name)
-            labels = self.data.labels(mode)
+            labels = self.data.store, f"modes/{mode}/labels", info
             for path in (f"{group}/{info.name}" for group in groups):
-                self.checksums[path] = write_labels(self.out, path, labels, info.name)
+                self.checksums[path] = copy_labels(*labels, self.out, path)
         widths = enumerate(self.structure.widths)
         components = {component_names(self.layout, m)[0]: np.arange(w) for m, w in widths}
         for group in groups:

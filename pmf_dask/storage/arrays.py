@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from pmf_dask.errors import StoreError
 from pmf_dask.storage.chunks import TEXT, Grid, Selection
 from pmf_dask.storage.store import Store
-from pmf_dask.storage.zarr_view import zarr_store as zarr_store
 
 CHUNK_ITEMS = 2**20
 
@@ -24,7 +23,7 @@ CHUNK_ITEMS = 2**20
 def checksum(array: NDArray[Any]) -> str:
     if array.dtype.kind in "OTU":
         return xxhash.xxh3_64_hexdigest("\0".join(array.ravel().tolist()).encode())
-    return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return xxhash.xxh3_64(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
 
 
 def damaged(store: Store, path: str, problem: object) -> StoreError:
@@ -64,6 +63,27 @@ def write_group(store: Store, path: str, attributes: dict[str, Any] | None = Non
     store.put(posixpath.join(path, "zarr.json"), json.dumps(metadata).encode())
 
 
+def write_root(store: Store, nodes: Iterable[str], attributes: dict[str, Any]) -> None:
+    """The top group, with a copy of the metadata of all below it, which xarray looks for."""
+
+    def listing(metadata: dict[str, Any]) -> dict[str, Any]:
+        inline = {"kind": "inline", "must_understand": False, "metadata": metadata}
+        return {"consolidated_metadata": inline}
+
+    copies = {}
+    for path in sorted(nodes, key=lambda path: (path.count("/"), path)):
+        own = json.loads(_metadata(store, path))
+        copies[path] = own | listing({}) if own["node_type"] == "group" else own
+    root = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    store.put("zarr.json", json.dumps(root | listing(copies)).encode())
+
+
+def _metadata(store: Store, path: str) -> bytes:
+    if (found := store.get(f"{path}/zarr.json")) is None:
+        raise damaged(store, f"{path}/zarr.json", "it is missing")
+    return bytes(found)
+
+
 def create_array(
     store: Store,
     path: str,
@@ -87,12 +107,10 @@ def create_array(
     return array
 
 
-def open_array(store: Store, path: str, writable: bool = False) -> Any:
-    metadata = store.get(f"{path}/zarr.json")
-    if metadata is None:
-        raise damaged(store, f"{path}/zarr.json", "it is missing")
+def open_array(store: Store, path: str) -> StoredArray:
+    metadata = _metadata(store, path)
     try:
-        return StoredArray(**vars(Grid.parse(bytes(metadata))), store=store, path=path)
+        return StoredArray(**vars(Grid.parse(metadata)), store=store, path=path)
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(store, f"{path}/zarr.json", "it is not what pmf-dask wrote") from error
 
@@ -116,7 +134,9 @@ def read_array(store: Store, path: str, expected: str) -> NDArray[Any]:
     return read_part(store, path, open_array(store, path), ..., expected)
 
 
-def read_part(store: Store, path: str, array: Any, where: Selection, expected: str) -> NDArray[Any]:
+def read_part(
+    store: Store, path: str, array: StoredArray, where: Selection, expected: str
+) -> NDArray[Any]:
     """Read a selection of an open array and check it. An error names the chunk at fault."""
     ranges, shape = array.extent(where)
     values, keys = np.empty([len(own) for own in ranges], array.dtype), []

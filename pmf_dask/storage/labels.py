@@ -172,14 +172,27 @@ def _without_point_zero(text: pa.Array) -> pa.Array:
 
 def write_labels(store: Store, path: str, labels: Labels, dimension: str) -> str:
     """Store labels as one array that xarray reads as a coordinate, and return its checksum."""
-    values, attributes = labels.values(), {}
-    if pa.types.is_temporal(values.type):
-        is_date = pa.types.is_date(values.type)
-        unit = "days" if is_date else _CF_UNITS[values.type.unit]
-        attributes = {"units": f"{unit} since 1970-01-01", "calendar": "proleptic_gregorian"}
-        values = (values.cast(pa.int32()) if is_date else values).cast(pa.int64())
+    values, kind = labels.values(), labels.values().type
+    if pa.types.is_temporal(kind):
+        values = (values.cast(pa.int32()) if pa.types.is_date(kind) else values).cast(pa.int64())
     array = values.to_numpy(zero_copy_only=False)
-    return write_array(store, path, array, dimensions=[dimension], attributes=attributes)
+    return write_array(store, path, array, dimensions=[dimension], attributes=_attributes(kind))
+
+
+def copy_labels(source: Store, origin: str, info: ModeInfo, target: Store, path: str) -> str:
+    """The same from stored labels. Not through Arrow, which would first import pandas."""
+    array, attributes = (
+        read_array(source, origin, info.checksum),
+        _attributes(_arrow_type(info.label_type)),
+    )
+    return write_array(target, path, array, dimensions=[info.name], attributes=attributes)
+
+
+def _attributes(kind: pa.DataType) -> dict[str, str]:
+    if not pa.types.is_temporal(kind):
+        return {}
+    unit = "days" if pa.types.is_date(kind) else _CF_UNITS[kind.unit]
+    return {"units": f"{unit} since 1970-01-01", "calendar": "proleptic_gregorian"}
 
 
 def read_labels(store: Store, path: str, info: ModeInfo) -> Labels:

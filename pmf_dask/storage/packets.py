@@ -8,11 +8,12 @@ whether it was a Python number: NumPy promotes those differently, so a resumed f
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from pmf_dask.errors import StoreError
 from pmf_dask.storage.arrays import checksum
@@ -36,32 +37,49 @@ class DamagedPacketError(StoreError):
 def write_packet(store: Store, key: str, values: dict[str, Any]) -> Packet:
     leaves = [(path, np.asarray(x), type(x) in (bool, int, float)) for path, x in _leaves(values)]
     index = json.dumps([(path, a.dtype.str, a.shape, plain) for path, a, plain in leaves]).encode()
-    parts = [np.array(len(index), "<u8"), np.frombuffer(index, np.uint8)]
-    parts += [array for _, array, _ in leaves]
-    flat = []
+    parts: list[Any] = [len(index).to_bytes(_WORD, "little"), index, bytes(-len(index) % _WORD)]
+    for _, array, _ in leaves:  # large ones are not copied
+        parts.append(array.tobytes() if array.size < 4096 else array.ravel().view(np.uint8).data)
+        parts.append(bytes(-array.nbytes % _WORD))
+    store.put(key, *parts)
+    digest = xxhash.xxh3_64()
     for part in parts:
-        flat += [np.ravel(part).view(np.uint8), np.zeros(-part.nbytes % _WORD, np.uint8)]
-    data = np.concatenate(flat)
-    store.put(key, data.data)
-    return Packet(key=key, checksum=checksum(data))
+        digest.update(part)
+    return Packet(key=key, checksum=digest.hexdigest())
 
 
-def read_packet(store: Store, packet: Packet) -> dict[str, Any]:
+def copy_packet(store: Store, packet: Packet, key: str) -> Packet:
+    store.put(key, _checked(store, packet))
+    return packet.model_copy(update={"key": key})
+
+
+def _checked(store: Store, packet: Packet) -> memoryview:
     stored = store.get(packet.key)
     if stored is None or checksum(np.frombuffer(stored, np.uint8)) != packet.checksum:
         problem = "it is missing" if stored is None else "it fails its checksum"
         raise DamagedPacketError(f"{store / packet.key} is damaged ({problem}).", packet)
+    return stored
+
+
+def read_packet(store: Store, packet: Packet) -> dict[str, Any]:
+    stored = _checked(store, packet)
     at = _WORD + int.from_bytes(stored[:_WORD], "little")
     values: dict[str, Any] = {}
-    for (*parents, name), dtype, shape, plain in json.loads(bytes(stored[_WORD:at])):
+    for parents, name, dtype, shape, plain in _index(bytes(stored[_WORD:at])):
         at += -at % _WORD
-        array = np.frombuffer(stored, dtype, math.prod(shape), at).reshape(shape)
+        array = np.ndarray(shape, dtype, stored, at)
         at += array.nbytes
         node = values
         for parent in parents:
             node = node.setdefault(parent, {})
         node[name] = array.item() if plain else array[()]
     return values
+
+
+@lru_cache(maxsize=16)
+def _index(text: bytes) -> list[tuple[Any, ...]]:
+    """Cached, since all of a run's draws have the same one."""
+    return [(path[:-1], path[-1], np.dtype(kind), *rest) for path, kind, *rest in json.loads(text)]
 
 
 def _leaves(

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import zarr
 from numpy.typing import NDArray
 
 from pmf_dask.errors import InputError, unknown_name
-from pmf_dask.storage.arrays import open_array, read_array, read_part, write_group, zarr_store
+from pmf_dask.storage.arrays import (
+    StoredArray,
+    open_array,
+    read_array,
+    read_part,
+    write_group,
+    write_root,
+)
 from pmf_dask.storage.labels import Labels, ModeInfo, read_labels
 from pmf_dask.storage.manifest import MANIFEST, Header, read_manifest, write_record
 from pmf_dask.storage.publication import resolve
@@ -74,11 +79,8 @@ def finish_run(store: Store, manifest: RunManifest) -> None:
         write_group(store, group)
     keys = ("model", "method", "rank", "absent", "seed", "verdict")
     attributes = {key: manifest.summary[key] for key in keys}
-    write_group(store, "", attributes | {"format_version": manifest.format_version})
-    with warnings.catch_warnings():
-        # xarray looks for consolidated metadata, which Zarr says is not yet in its specification.
-        warnings.simplefilter("ignore", UserWarning)
-        zarr.consolidate_metadata(zarr_store(store, writable=True), zarr_format=3)
+    nodes = {*GROUPS, *map(array_of, manifest.checksums)}
+    write_root(store, nodes, attributes | {"format_version": manifest.format_version})
     write_record(store, MANIFEST, manifest)
 
 
@@ -164,10 +166,14 @@ class RunReader:
             key = chunk_key(path, *(draws or ()), start)
             where = (*leading, slice(start, start + size))
             chunk = read_part(self.store, key, array, where, self.manifest.checksums[key])
-            out[:, at:end] = (chunk if leading else chunk[None])[:, positions[at:end] - start]
+            chunk = chunk if leading else chunk[None]
+            is_whole = np.array_equal(positions[at:end], np.arange(start, start + chunk.shape[1]))
+            if is_whole and end - at == len(positions):
+                return chunk
+            out[:, at:end] = chunk if is_whole else chunk.take(positions[at:end] - start, axis=1)
             at = end
         return out
 
     @cached_property
-    def _opened(self) -> dict[str, zarr.Array[Any]]:
+    def _opened(self) -> dict[str, StoredArray]:
         return {}

@@ -8,6 +8,7 @@ import logging
 import os
 import posixpath
 import re
+import secrets
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 Location = str | os.PathLike[str]
 SCHEMES = ("s3", "gs", "az")
 _SLOW_SECONDS = 10.0  # a request that takes longer is reported
+_BUFFER_BYTES = 2**16
 
 
 class AccessError(OSError):
@@ -150,8 +152,9 @@ class Store:
         with self.access(key), contextlib.suppress(FileNotFoundError, NotFoundError):
             if not self.is_local:
                 return memoryview(obstore.get(self.objects(), key).bytes())
-            if Path(self.url, key).is_file():
-                return memoryview(Path(self.url, key).read_bytes())
+            if os.path.isfile(path := os.path.join(self.url, key)):
+                with open(path, "rb", buffering=0) as file:
+                    return memoryview(file.read())
         return None
 
     def modified(self, key: str) -> float | None:
@@ -165,11 +168,14 @@ class Store:
             return obstore.head(self.objects(), key)["last_modified"].timestamp()
         return None
 
-    def put(self, key: str, data: Any) -> None:
-        """Write a buffer. Readers see all of it or none."""
+    def put(self, key: str, *parts: Any) -> None:
+        """Write buffers, one after another, as one object. Readers see all of it or none."""
         self.require_permit()
         with self.access(key):
-            obstore.put(self.objects(create=True), key, data, use_multipart=False)
+            if self.is_local:
+                _replace_file(os.path.join(self.url, key), parts)
+            else:
+                obstore.put(self.objects(), key, b"".join(parts), use_multipart=False)
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
         """Write a new object. Of several racers with different data exactly one gets True."""
@@ -214,9 +220,25 @@ class Store:
         with self.access(), contextlib.suppress(FileNotFoundError, NotFoundError):
             if self.is_local:
                 for key in keys:
-                    Path(self.url, key).unlink(missing_ok=True)
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(os.path.join(self.url, key))
             elif keys := list(keys):
                 obstore.delete(self.objects(), keys)
+
+
+def _replace_file(path: str, parts: Iterable[Any]) -> None:
+    """As obstore would, but without joining the parts or waking another thread."""
+    staged = f"{path}#{secrets.randbits(63)}"
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        os.makedirs(folder, exist_ok=True)
+    try:
+        with open(staged, "xb", buffering=_BUFFER_BYTES) as file:
+            file.writelines(parts)
+        os.replace(staged, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(staged)
+        raise
 
 
 def access_error(error: BaseException, place: object = "the store") -> AccessError:

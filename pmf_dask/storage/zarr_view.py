@@ -24,12 +24,7 @@ class _NoHoles(WrapperStore[Any]):
         return found
 
 
-def zarr_store(store: Store, writable: bool = False) -> zarr.abc.store.Store:
-    if writable:
-        store.require_permit()
-    plain: zarr.abc.store.Store = (
-        LocalStore(store.url, read_only=not writable)
-        if store.is_local  # obstore fails where Zarr looks for metadata below a plain file
-        else ObjectStore(store.objects(), read_only=not writable)
-    )
-    return plain if writable else _NoHoles(plain)
+def zarr_store(store: Store) -> zarr.abc.store.Store:
+    if store.is_local:  # obstore fails where Zarr looks for metadata below a plain file
+        return _NoHoles(LocalStore(store.url, read_only=True))
+    return _NoHoles(ObjectStore(store.objects(), read_only=True))
