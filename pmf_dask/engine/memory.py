@@ -130,7 +130,11 @@ def exchange_rounds(mode_bytes: int, members: int) -> int:
 
 
 def plan_memory(model: Model, data: DatasetManifest, capacities: Sequence[Capacity]) -> MemoryPlan:
-    """From the manifest alone, so that it takes no time."""
+    """From the manifest alone, so that it takes no time.
+
+    A model that needs more than most says so: `scratch_bytes` for each thread, and
+    `block_sums_bytes` for the sums of one block.
+    """
     blocks = data.blocks
     deal = Deal.among(blocks, [capacity.threads for capacity in capacities])
     modes, line, cost = range(len(blocks)), row_bytes(model), _BlockCost.of(model, len(blocks))
@@ -148,9 +152,11 @@ def plan_memory(model: Model, data: DatasetManifest, capacities: Sequence[Capaci
         scratch = offer.threads * max(
             longest * (_READ_BYTES + _READ_BYTES_PER_MODE * len(blocks)),
             _PACKET_COPIES * min(CHUNK_ROWS, int(own[member].max())) * line,
+            getattr(model, "scratch_bytes", 0),
         )
-        if member == LEADER:  # it collects every block's sums, about a matrix each
-            scratch += max(map(len, blocks)) * 8 * (model.rank + 2) ** 2
+        if member == LEADER:  # it collects every block's sums, by default a matrix each
+            sums = max(getattr(model, "block_sums_bytes", 0), 8 * (model.rank + 2) ** 2)
+            scratch += max(map(len, blocks)) * sums
         free = offer.usable - offer.taken - rows - exchange - scratch
         sizes = {key: cost.bytes(block) for key, block in dealt.items()}
         ends = np.cumsum(list(sizes.values()))

@@ -7,9 +7,6 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import zarr
-from zarr.storage import LocalStore, ObjectStore
-
 from pmf_dask.errors import InputError
 from pmf_dask.ingestion.readers.base import Hints, must_be_valid, pick_array
 from pmf_dask.ingestion.readers.dense import DenseReader
@@ -40,6 +37,8 @@ def open_xarray(data: Any, hints: Hints) -> DenseReader:
 
 
 def open_zarr(url: str, hints: Hints) -> DenseReader:
+    import zarr  # like xarray, it is slow to import
+
     with must_be_valid(url, "Zarr"):
         root = zarr.open(_store(url), mode="r")
         key, array = None, root
@@ -84,6 +83,8 @@ def _name_axes(reader: DenseReader, data: Any, hints: Hints) -> None:
 
 
 def _count_chunks(reader: DenseReader, array: Any) -> None:
+    import zarr
+
     with must_be_valid(reader.name, "Zarr"):
         keys = zarr.core.sync.collect_aiterator(array.store.list_prefix(array.path))
     prefix = f"{array.path}/" if array.path else ""
@@ -92,6 +93,8 @@ def _count_chunks(reader: DenseReader, array: Any) -> None:
 
 
 def _store(url: str) -> Any:
+    from zarr.storage import LocalStore, ObjectStore
+
     store = Store(url)
     return (
         LocalStore(url, read_only=True)
@@ -102,6 +105,8 @@ def _store(url: str) -> Any:
 
 @contextmanager
 def _plain_array(url: str, key: str | None) -> Iterator[Any]:
+    import zarr
+
     with must_be_valid(url, "Zarr"):
         yield zarr.open_array(_store(url), path=key or "", mode="r")
 
