@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import scipy.io
+
+THIN_TENSOR = "three slabs"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Bench:
         if not (folder / "test.parquet").exists():
             if name in _READERS:
                 _write_split(_READERS[name](given), folder)
+            elif name == THIN_TENSOR:
+                _write_thin_tensor(folder)
             else:
                 script = self.shared / "bench/synth.py"
                 subprocess.run(
@@ -76,16 +81,24 @@ class Bench:
         return _json_of([self.peer_python, str(script), peer, str(self.split(data)), *options])
 
 
-def _json_of(line: list[str]) -> dict[str, Any]:
-    """The command's JSON line, with its process's peak memory and CPU time."""
+def measured(line: list[str]) -> tuple[str, dict[str, Any]]:
+    """A command's output, and its process's peak memory, CPU time and wall time."""
+    began = time.perf_counter()
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"Failed: {' '.join(line)}")
-    peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    used = {"peak_mb": round(peak), "cpu_seconds": usage.ru_utime + usage.ru_stime}
+    return output, {
+        "peak_mb": round(usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)),
+        "cpu_seconds": usage.ru_utime + usage.ru_stime,
+        "seconds": time.perf_counter() - began,
+    }
+
+
+def _json_of(line: list[str]) -> dict[str, Any]:
+    output, used = measured(line)
     return json.loads(output.splitlines()[-1]) | used
 
 
@@ -107,6 +120,20 @@ def _write_split(entries: pd.DataFrame, folder: Path) -> None:
     is_test = np.random.default_rng(0).permutation(len(entries)) < len(entries) // 10
     entries[~is_test].to_parquet(folder / "train.parquet", index=False)
     entries[is_test].to_parquet(folder / "test.parquet", index=False)
+
+
+def _write_thin_tensor(folder: Path) -> None:
+    """Ten million training entries of 20,000 x 5,000 x 3, of rank 4."""
+    rng, shape = np.random.default_rng(0), (20_000, 5_000, 3)
+    at = np.unravel_index(rng.choice(np.prod(shape), 10_010_000, replace=False), shape)
+    signal = sum(
+        np.prod([rng.normal(size=n)[i] for n, i in zip(shape, at, strict=True)], 0)
+        for _ in range(4)
+    )
+    entries = pd.DataFrame({"row": at[0], "col": at[1], "slab": at[2], "value": rng.normal(signal)})
+    folder.mkdir(parents=True, exist_ok=True)
+    entries[10_000:].to_parquet(folder / "train.parquet", index=False)
+    entries[:10_000].to_parquet(folder / "test.parquet", index=False)
 
 
 def _ap_news(folder: Path) -> pd.DataFrame:
