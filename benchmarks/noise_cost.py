@@ -13,7 +13,7 @@ from benchmarks.bench import print_head, print_row
 from pmf_dask.engine.cluster import connect
 
 GAUSSIAN_FIRST = {
-    "gibbs": ("bpmf", "l1-vbmf", "robust-fa-t"),
+    "gibbs": ("bpmf", "l1-vbmf", "robust-fa-t", "brmf"),
     "vb": ("vbmf", "l1-vbmf", "robust-fa-t"),
 }
 

@@ -7,12 +7,12 @@ from enum import IntEnum
 
 import numpy as np
 
+from pmf_dask.kernels.gig_strips import GIG_RATE, LARGEST_SQUARE, draw_sd, strips
 from pmf_dask.kernels.jit import inlined, kernel, part
 from pmf_dask.kernels.layout import Array
 from pmf_dask.kernels.random import Stream, normal, normal_above, row_stream, uniform
 from pmf_dask.kernels.vectors import peek, poke
 
-GIG_RATE = 1e-4  # a in η ~ GIG(-½, a, 1)
 _SERIES_SWITCH = 0.64  # where Devroye's two series for the Jacobi density meet
 
 
@@ -33,7 +33,8 @@ def draw_latents(
 ) -> Array:
     """The block's rows start at `position` in their mode. `cell` tells a row's entries apart."""
     out = np.empty_like(given)
-    _draw(int(law), given, key, position, indptr, cell, out)
+    table = strips() if law == Law.LAPLACE_GIG_WEIGHT else np.empty(0)
+    _draw(int(law), given, key, position, indptr, cell, table, out)
     return out
 
 
@@ -144,7 +145,14 @@ def _polya_gamma(tilt: float, stream: Stream) -> tuple[float, Stream]:
 
 @kernel
 def _draw(
-    law: int, given: Array, key: np.uint64, position: int, indptr: Array, cell: Array, out: Array
+    law: int,
+    given: Array,
+    key: np.uint64,
+    position: int,
+    indptr: Array,
+    cell: Array,
+    table: Array,
+    out: Array,
 ) -> None:
     for row in range(len(indptr) - 1):
         row_key = row_stream(key, position + row)
@@ -154,6 +162,9 @@ def _draw(
                 value, _ = _gamma(g, stream)
             elif law == Law.LAPLACE_WEIGHT:
                 value, _ = _inverse_gaussian(g, stream)
+            elif law == Law.LAPLACE_GIG_WEIGHT and g * g < LARGEST_SQUARE:
+                value = draw_sd(g * g, table, stream)
+                value = 1 / (value * value)
             elif law == Law.LAPLACE_GIG_WEIGHT:
                 root, stream = _gig_root(g, stream)
                 value = root * root * _inverse_gaussian(g * root, stream)[0]

@@ -79,13 +79,26 @@ def polya_gamma(tilt, count=20_000):
         (Law.LAPLACE_WEIGHT, 0.0, stats.levy.cdf),
         *((Law.LAPLACE_WEIGHT, g, stats.invgauss(1 / g).cdf) for g in (0.1, 3.0, 50.0)),
         *((Law.POSITIVE_NORMAL, g, stats.truncnorm(-g, np.inf, g).cdf) for g in (-5.0, 1.0)),
-        *((Law.LAPLACE_GIG_WEIGHT, g, gig_weights) for g in (1e-3, 0.05, 1.0, 300.0)),
+        *((Law.LAPLACE_GIG_WEIGHT, g, gig_weights) for g in (1e-5, 1e-3, 0.05, 1.03, 255.0, 300.0)),
         *((Law.POLYA_GAMMA, g, polya_gamma) for g in (0.0, 2.0, -4.0, 80.0)),
     ],
 )
 def test_latents_follow_their_laws(law, given, twin):
     twin = twin(given) if twin in (gig_weights, polya_gamma) else twin
     assert stats.kstest(draws(law, given), twin).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("size", [0.0, 0.0625, 1.06, 63.9])
+def test_the_strips_lose_no_part_of_the_density(size):
+    """Finer than the test above, and far into both tails."""
+    sd = np.geomspace(1e-9, 100, 400_001)
+    root = np.sqrt(sd**2 + 1e-4)
+    mass = np.cumsum(sd * np.exp(-(size**2) / (2 * sd**2) - root) / root)
+    tail = np.array([0, 1e-5, 1e-4, 1e-3])
+    edges = np.r_[tail, np.linspace(0.005, 0.995, 300), 1 - tail[::-1]]
+    drawn = draws(Law.LAPLACE_GIG_WEIGHT, size, 2_000_000) ** -0.5
+    counts = np.histogram(drawn, np.interp(edges, mass / mass[-1], sd))[0]
+    assert stats.chisquare(counts, np.diff(edges) * len(drawn)).pvalue > 1e-3
 
 
 def test_a_latent_depends_on_its_cell_alone():
