@@ -67,6 +67,11 @@ def _pca(
     return _quadratic(description, methods, build, ("dtype", "samples", *settings), **more)
 
 
+def _bpca(build: Callable[[Request, DataFacts], Model], **likelihoods: Preset) -> Preset:
+    description, settings = "Bayesian PCA; spare components vanish", ("likelihood", "noise_sd")
+    return _pca(description, ("vb", "gibbs"), build, *settings, likelihoods=likelihoods)
+
+
 def _binary(description: str, methods: tuple[str, ...], law: Logistic | Probit) -> Preset:
     build = partial(gaussian.binary, law=law)
     return _quadratic(description, methods, build, not_zero=(EACH_ZERO, "ztp-cp"))
@@ -211,7 +216,7 @@ PRESETS = {
         "clusters",
         warmups=_SHORT_WARMUPS,
     ),
-    "bpca": _pca("Bayesian PCA; spare components vanish", ("vb", "gibbs"), pca.bpca, "noise_sd"),
+    "bpca": _bpca(pca.bpca, student=_bpca(pca.student_bpca)),
     "l1-pca": _pca(
         "ppca with Laplace noise", ("vb",), partial(pca.ppca, law=Laplace()), **_per_entry("ppca")
     ),

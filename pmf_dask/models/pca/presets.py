@@ -19,6 +19,7 @@ from pmf_dask.models.protocol import DataFacts, Model
 from pmf_dask.models.request import Request
 
 FEATURE_SCALE_SHAPE = 0.05  # lets features differ in their noise by orders of magnitude
+SAMPLE_DEGREES = 4.0
 _NO_NOISE_PRIOR = (1e-6, 1e-6)
 
 
@@ -50,6 +51,12 @@ def mixture_ppca(request: Request, facts: DataFacts) -> Model:
 
 def bpca(request: Request, facts: DataFacts) -> Model:
     return GaussianModel(_relevant_loadings(request, facts))
+
+
+def student_bpca(request: Request, facts: DataFacts) -> Model:
+    """A scale for each sample, on its scores and its noise, makes it multivariate Student."""
+    scales = RowScales((request.samples,), SAMPLE_DEGREES / 2)
+    return GaussianModel(replace(_relevant_loadings(request, facts), scales=scales))
 
 
 def factor_analysis(request: Request, facts: DataFacts, law: NoiseLaw | None = None) -> Model:
