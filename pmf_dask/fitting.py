@@ -24,12 +24,14 @@ from pmf_dask.engine.residence import Problem
 from pmf_dask.errors import InputError
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.catalogue import VARIATIONAL
+from pmf_dask.models.zeros import reads_zeros
 from pmf_dask.options import FitOptions
 from pmf_dask.plan import Plan, make_plan
 from pmf_dask.results.writer import Outcome, RunWriter
 from pmf_dask.storage.checkpoints import Chain, Checkpoint, read_traces
 from pmf_dask.storage.claims import Claim
 from pmf_dask.storage.dataset import DatasetReader
+from pmf_dask.storage.filled import FilledReader
 from pmf_dask.storage.packets import read_packet
 from pmf_dask.storage.store import Store
 from pmf_dask.workers.watch import SetbackError, Watch
@@ -44,7 +46,7 @@ def fit(
     overwrite: bool = False,
 ) -> None:
     """Leave a finished run at `out`. One that is already there is kept, and a begun one resumes."""
-    plan = make_plan(options, data)
+    plan, data = _plan(options, data)
     if plan.parent and out.contains(plan.parent.inheritance.store):
         raise InputError(f"--out {out} is the run of --init, which never changes. Choose another.")
     if out.contains(data.store) or data.store.contains(out):
@@ -68,7 +70,7 @@ def memory_plan(
     data: DatasetReader, options: FitOptions, workers: Client | list[Capacity]
 ) -> dict[str, Any]:
     """For a running cluster, or for one that is only imagined."""
-    plan = make_plan(options, data)
+    plan, data = _plan(options, data)
     if isinstance(workers, Client):
         memory, _ = plan_on(Watch(workers), plan.model, data)
     else:
@@ -76,6 +78,12 @@ def memory_plan(
     memory.require_room()
     state = sum(data.shape) * row_bytes(plan.model)
     return {"workers": memory.summary(), "storage": state * plan.schedule.most_states()}
+
+
+def _plan(options: FitOptions, data: DatasetReader) -> tuple[Plan, DatasetReader]:
+    """With the data set as its model reads it."""
+    plan = make_plan(options, data)
+    return plan, FilledReader.of(data) if reads_zeros(plan.model) else data
 
 
 class _Fit:

@@ -15,7 +15,9 @@ from pmf_dask.engine.sweep import Sweeper
 from pmf_dask.engine.team import Alone
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.protocol import Model, Rows, Shared, Step
+from pmf_dask.models.zeros import reads_zeros, require_few_cells
 from pmf_dask.storage.dataset import ROW_WORK, BlockInfo, StoredBlock
+from pmf_dask.storage.filled import every_cell
 
 _BLOCK_WORK = 2**18
 
@@ -43,6 +45,9 @@ class LocalChain:
         updated: Sequence[int],
         pool: Executor | None = None,
     ) -> None:
+        if reads_zeros(model):
+            require_few_cells(shape)
+            cells = Cells(*every_cell(shape, *cells[:3]))
         pool, nothing = pool or _ThisThread(), _pick(cells, slice(0))
         blocks = [_cut(cells if m in updated else nothing, m, n) for m, n in enumerate(shape)]
         deal = Deal.among([[info for info, _ in own] for own in blocks], [1])

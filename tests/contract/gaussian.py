@@ -17,6 +17,7 @@ from pmf_dask.models.gaussian.priors import (
     SpikeSlab,
 )
 from pmf_dask.models.gaussian.rows import moment_sums
+from pmf_dask.models.gaussian.shrinkage import MultiplicativeGamma
 from pmf_dask.models.gaussian.updates import ModeUpdate
 from pmf_dask.models.protocol import DataFacts, Span
 from tests.harness import build_model
@@ -48,7 +49,7 @@ class GaussianOracle:
     def variants(preset, method):
         if method != "vb":
             return [{"warmup": 2}]
-        if preset == "gaussian-nmf":
+        if preset in ("gaussian-nmf", "ard-cp", "robust-cp"):  # they have no biases
             return [{}]
         return [{"covariance": "full"}, {"covariance": "diagonal"}, {"biases": False}]
 
@@ -90,6 +91,8 @@ class GaussianOracle:
             elif isinstance(prior, SpikeSlab):
                 rates = np.where(rng.random(size) < prior.chance, *prior.rates)
                 precision = np.diag(rng.gamma(prior.shape, 1 / rates))
+            elif isinstance(prior, MultiplicativeGamma):
+                precision = np.diag(np.cumprod(rng.gamma(prior.shape, 1, size)))
             elif isinstance(prior, Exponential):
                 state["factors"] = [rng.exponential(1 / prior.rate, (n, size)) for n in spec.shape]
                 continue

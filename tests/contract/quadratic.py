@@ -7,7 +7,7 @@ from tests.contract.rows import ScaledOracle, SideOracle, WeightedOracle
 ORACLES = {
     "bpmf": GaussianOracle,
     "vbmf": GaussianOracle,
-    "sparse-bmc": GaussianOracle,
+    **dict.fromkeys(["sparse-bmc", "ard-cp", "mgp-cp"], GaussianOracle),
     "pmf": GaussianOracle,
     "gaussian-nmf": GaussianOracle,
     **dict.fromkeys(["pmf-adaptive", "pca", "svd", "ppca", "bpca"], GaussianOracle),
@@ -17,7 +17,7 @@ ORACLES = {
     **dict.fromkeys(["side-mf", "pmf-constrained"], SideOracle),
     **dict.fromkeys(["l1-mf", "prmf", "l1-vbmf", "brmf", "brmf-markov"], MixtureOracle),
     **dict.fromkeys(["l1-pca", "robust-fa-t", "robust-fa-laplace"], MixtureOracle),
-    **dict.fromkeys(["brpca", "vb-rpca", "sb-rpca"], OutlierOracle),
+    **dict.fromkeys(["brpca", "vb-rpca", "sb-rpca", "robust-cp"], OutlierOracle),
     **dict.fromkeys(["logistic-mf", "probit-mf"], BinaryOracle),
     "weighted-mf": WeightedOracle,
 }

@@ -24,7 +24,7 @@ QUICK = [
     ("hpf", "svi"),
 ]
 UNBOUNDED = ["beta-gamma-nmf"]  # its objective is not a proven bound
-IMPROPER = ["sb-rpca"]  # its outliers' prior is, so there is no evidence to bound
+IMPROPER = ["sb-rpca", "robust-cp"]  # the outliers' prior is, so there is no evidence to bound
 WITHOUT_PRIORS = ["l1-mf", "weighted-mf"]  # at a higher rank so few cells have no optimum
 MARGINAL = ["ppca", "mixture-ppca"]  # they maximize a marginal likelihood: see test_pca.py
 

@@ -6,6 +6,8 @@ from scipy import stats
 
 from pmf_dask.models.catalogue import PRESETS
 from tests.contract.cases import ORACLES, all_cells, cases
+from tests.contract.noise import BinaryOracle
+from tests.contract.rows import ScaledOracle
 from tests.harness import Chain
 
 SHAPE, RANK = (3, 4), 2
@@ -13,10 +15,11 @@ MASKED = 2
 FAILING_Z = 4.5
 
 
-def tiny_problem(preset, shape=SHAPE):
+def tiny_problem(preset, shape=SHAPE, family=None, **settings):
     """The first two cells are masked. Returns the others."""
     cells, absent = all_cells(shape)[MASKED:], PRESETS[preset].absents[0]
-    oracle = ORACLES[preset](preset, "gibbs", shape, RANK, len(cells), absent, MASKED)
+    family = family or ORACLES[preset]
+    oracle = family(preset, "gibbs", shape, RANK, len(cells), absent, MASKED, **settings)
     oracle.entries = cells
     return oracle, cells
 
@@ -72,6 +75,16 @@ def test_joint_distribution_of_a_tensor(preset):
     shape = (2, 3, 2)
     oracle, cells = tiny_problem(preset, shape)
     assert joint_distribution_z(oracle, oracle.model, shape, cells) < FAILING_Z
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "likelihood", "family"),
+    [("mgp-cp", "logistic", BinaryOracle), ("bpca", "student", ScaledOracle)],
+)
+def test_joint_distribution_under_another_likelihood(preset, likelihood, family):
+    oracle, cells = tiny_problem(preset, family=family, likelihood=likelihood)
+    assert joint_distribution_z(oracle, oracle.model, SHAPE, cells) < FAILING_Z
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from typing import Any
 
 from pmf_dask.models.catalogue.preset import MISSING_FIRST, Preset
 from pmf_dask.models.gaussian import presets as gaussian
+from pmf_dask.models.gaussian.model import GaussianModel
 from pmf_dask.models.gaussian.noise.binary import Logistic, Probit
 from pmf_dask.models.gaussian.noise.law import NoiseLaw
 from pmf_dask.models.gaussian.noise.mixtures import Laplace, LaplaceGig, Student
@@ -19,6 +20,7 @@ from pmf_dask.models.request import Request
 
 GAUSSIAN_WARMUPS = (10, 40)
 _SHORT_WARMUPS = (10, 10)  # for point methods that go on learning the noise
+_REGROUPING_WARMUPS = (45, 45)
 EACH_ZERO = "every zero would need a latent of its own, which makes the data dense"
 
 
@@ -72,9 +74,15 @@ def _bpca(build: Callable[[Request, DataFacts], Model], **likelihoods: Preset) -
     return _pca(description, ("vb", "gibbs"), build, *settings, likelihoods=likelihoods)
 
 
-def _binary(description: str, methods: tuple[str, ...], law: Logistic | Probit) -> Preset:
-    build = partial(gaussian.binary, law=law)
-    return _quadratic(description, methods, build, not_zero=(EACH_ZERO, "ztp-cp"))
+def _cp(
+    description: str,
+    method: str,
+    build: Callable[[Request, DataFacts], GaussianModel],
+    *settings: str,
+    **more: Any,
+) -> Preset:
+    build, more = partial(gaussian.regrouping, build), more | {"warmups": _REGROUPING_WARMUPS}
+    return _quadratic(description, (method,), build, ("dtype", *settings), **more)
 
 
 PRESETS = {
@@ -235,10 +243,47 @@ PRESETS = {
         partial(pca.factor_analysis, law=Laplace()),
         **_per_entry("factor-analysis"),
     ),
-    "logistic-mf": _binary(
-        "Values of 0 or 1, by the logistic link", ("gibbs", "vb", "em"), Logistic()
+    "logistic-mf": _quadratic(
+        "Values of 0 or 1, by the logistic link",
+        ("gibbs", "vb", "em"),
+        partial(gaussian.binary, law=Logistic()),
     ),
-    "probit-mf": _binary("Values of 0 or 1, by the probit link", ("gibbs", "vb"), Probit()),
+    "probit-mf": _quadratic(
+        "Values of 0 or 1, by the probit link",
+        ("gibbs", "vb"),
+        partial(gaussian.binary, law=Probit()),
+        not_zero=(EACH_ZERO, "ztp-cp"),
+    ),
+    "ard-cp": _cp(
+        "Gaussian noise; finds a tensor's components, and how many there are",
+        "vb",
+        partial(gaussian.build, gaussian.sparse_bmc),
+        "noise_sd",
+        weighs=True,
+    ),
+    "robust-cp": _cp(
+        "ard-cp, with outliers of any size",
+        "vb",
+        partial(gaussian.build, gaussian.sparse_bmc, law=RelevantOutliers()),
+        "noise_sd",
+        **_per_entry("ard-cp"),
+    ),
+    "mgp-cp": _cp(
+        "Gaussian noise or the logistic link; each component tends to be smaller than the last",
+        "gibbs",
+        partial(gaussian.build, gaussian.shrinking),
+        "likelihood",
+        "noise_sd",
+        weighs=True,
+        likelihoods={
+            "logistic": _cp(
+                "Values of 0 or 1; each component tends to be smaller than the last",
+                "gibbs",
+                partial(gaussian.binary, law=Logistic(), priors=gaussian.shrinking),
+                "likelihood",
+            )
+        },
+    ),
     "gaussian-nmf": Preset(
         "Gaussian noise; non-negative factors",
         ("vb", "gibbs", "map", "em", "multiplicative"),
@@ -249,4 +294,8 @@ PRESETS = {
     ),
 }
 
-ALIASES = {"nonneg-cp": "gaussian-nmf", "heaviside-mf": "probit-mf"}
+ALIASES = {
+    "logistic-cp": "logistic-mf",
+    "nonneg-cp": "gaussian-nmf",
+    "heaviside-mf": "probit-mf",
+}

@@ -50,7 +50,7 @@ def _network(description: str, build: Callable[..., Model], structure: type[Stru
             plain,
             methods=methods,
             build=partial(build, law=law),
-            absents=("missing",),
+            absents=MISSING_FIRST if isinstance(law, Logistic) else ("missing",),
             settings=settings[:-1] if is_binary else settings,
             robust=not is_binary,
             weighs=False,

@@ -56,6 +56,10 @@ class GaussianModel(Reporting):
         return self.spec.structure
 
     @property
+    def reads_zeros(self) -> bool:
+        return self.spec.reads_zeros
+
+    @property
     def likelihood(self) -> str:
         if self.spec.law:
             return self.spec.law.likelihood

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from pmf_dask.errors import InputError
@@ -21,10 +22,13 @@ from pmf_dask.models.gaussian.priors import (
     PlacedPrior,
     SpikeSlab,
 )
+from pmf_dask.models.gaussian.regrouping import RegroupingModel
 from pmf_dask.models.gaussian.scales import RowScales
+from pmf_dask.models.gaussian.shrinkage import MultiplicativeGamma
 from pmf_dask.models.gaussian.side import Features, Regression
 from pmf_dask.models.protocol import DataFacts
 from pmf_dask.models.request import Request
+from pmf_dask.models.zeros import with_zeros
 
 VAGUE = 1e-3
 # A floor under every component's variance. At the usual 1, spare components widen the intervals.
@@ -65,6 +69,11 @@ def switched(modes: tuple[int, ...], variance: float, request: Request) -> list[
     """The components' weights and their switches are folded into the last mode."""
     switches = SpikeSlab(1.0, (variance, SPIKE * variance), 1 / (1 + request.rank))
     return [PlacedPrior(Fixed(variance), modes[:-1]), PlacedPrior(switches, modes[-1:])]
+
+
+def shrinking(modes: tuple[int, ...], variance: float, request: Request) -> list[PlacedPrior]:
+    """The components' weights are folded into the last mode. Their variances add up to 1."""
+    return [PlacedPrior(Fixed(1.0), modes[:-1]), PlacedPrior(MultiplicativeGamma(), modes[-1:])]
 
 
 def flat(modes: tuple[int, ...], variance: float, request: Request) -> list[PlacedPrior]:
@@ -129,15 +138,26 @@ def rbmf(request: Request, facts: DataFacts, structured: bool = False) -> Gaussi
     return GaussianModel(replace(spec, scales=RowScales(tuple(spec.modes), 2.0, structured)))
 
 
-def binary(request: Request, facts: DataFacts, law: Logistic | Probit) -> GaussianModel:
+def binary(
+    request: Request, facts: DataFacts, law: Logistic | Probit, priors: Priors = bpmf
+) -> GaussianModel:
+    if request.absent == "zero":
+        written_out = binary(replace(request, absent="missing"), with_zeros(facts), law, priors)
+        return GaussianModel(replace(written_out.spec, reads_zeros=True))
     share = min(max(facts.mean, 0.5 / facts.entries), 1 - 0.5 / facts.entries)
     spec = replace(
-        base_spec(bpmf, request, replace(facts, mean=0.0, sd=1.0)),
+        base_spec(priors, request, replace(facts, mean=0.0, sd=1.0)),
         law=law,
         intercept_prior_mean=float(law.link(share)),
         fixed_noise_precision=1.0,
     )
     return GaussianModel(spec)
+
+
+def regrouping(
+    build: Callable[[Request, DataFacts], GaussianModel], request: Request, facts: DataFacts
+) -> GaussianModel:
+    return RegroupingModel(build(request.with_settings(biases=False), facts).spec)
 
 
 def side_mf(request: Request, facts: DataFacts) -> GaussianModel:

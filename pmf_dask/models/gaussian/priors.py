@@ -60,10 +60,10 @@ class Prior(ABC):
 
 
 def isotropic_state(size: int, variance: float) -> Shared:
-    return _diagonal_state(size, gamma.fixed(1 / variance))
+    return diagonal_state(size, gamma.fixed(1 / variance))
 
 
-def _diagonal_state(size: int, precision: Shared) -> Shared:
+def diagonal_state(size: int, precision: Shared) -> Shared:
     ones = np.ones(size)
     return {
         "precision": np.diag(ones * precision["mean"]),  # ⟨Λ⟩
@@ -138,7 +138,7 @@ class GammaPrecision(Prior):
         if not self.per_component:
             squares, count = squares.sum(), count * size
         how = "point" if self.point and method == "vb" else method
-        return _diagonal_state(size, gamma.infer(self.shape, self.rate, count, squares, how, rng))
+        return diagonal_state(size, gamma.infer(self.shape, self.rate, count, squares, how, rng))
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ class SpikeSlab(Prior):
         if method == "gibbs":
             rate = np.where(rng.random(len(squares)) < switch[0], *new)
             precision = gamma.fixed(rng.standard_gamma(shape, len(squares)) / rate)
-            return _diagonal_state(len(squares), precision)
+            return diagonal_state(len(squares), precision)
         divergences = gamma.divergence(shape, new, self.shape, rates)
         precision = {
             "mean": (switch * shape / new).sum(axis=0),
@@ -175,7 +175,7 @@ class SpikeSlab(Prior):
             "inverse_mean": (switch * new).sum(axis=0) / max(shape - 1, shape / 2),
             "penalty": (switch * divergences + xlogy(switch, switch / chances)).sum(),
         }
-        return _diagonal_state(len(squares), precision)
+        return diagonal_state(len(squares), precision)
 
 
 @dataclass(frozen=True)

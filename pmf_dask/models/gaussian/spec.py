@@ -64,6 +64,7 @@ class GaussianSpec:
     flat: bool = False  # the priors hold through the warm-up, and are first updated at its end
     warmup_method: str = "vb"  # of a point method
     network: Network | None = None  # the structure, unless it is CP
+    reads_zeros: bool = False  # absent cells are zeros, which reach the model as entries
     named_entries: bool = False  # a step draws for each entry, even without a law
 
     @cached_property
