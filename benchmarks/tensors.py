@@ -36,7 +36,9 @@ def write_split(folder: Path, cells: np.ndarray, values: np.ndarray, trained: np
 
 def ingest(bench: Bench, folder: Path) -> Path:
     out = folder / "data.zarr"
-    bench.product("ingest", folder / "train.parquet", "--test", folder / "test.parquet", "--out", out)
+    bench.product(
+        "ingest", folder / "train.parquet", "--test", folder / "test.parquet", "--out", out
+    )
     return out
 
 
@@ -48,7 +50,11 @@ def half_held_out(bench: Bench, name: str) -> None:
         write_split(folder, np.argwhere(known), tensor[known], trained[known])
         np.savez(folder / "dense.npz", tensor=tensor, trained=trained)
     if not (scores := folder / "tensorly.json").exists():
-        line = [bench.peer_python, Path(__file__).with_name("tensorly_peer.py"), folder / "dense.npz"]
+        line = [
+            bench.peer_python,
+            Path(__file__).with_name("tensorly_peer.py"),
+            folder / "dense.npz",
+        ]
         scores.write_bytes(subprocess.check_output(line))
     for fit, rmse in json.loads(scores.read_text()).items():
         print_row(name, f"TensorLy {fit}", rmse, "", "")
@@ -72,7 +78,9 @@ def large(bench: Bench) -> None:
     print_head("fit", "rank", "s per sweep", "peak MB", "RMSE")
     for flags in LARGE_FITS:
         run = bench.fit(ingest(bench, folder), flags)
-        print_row(flags, run["rank"], run["seconds_per_sweep"], run["peak_mb"], run["heldout"]["rmse"])
+        print_row(
+            flags, run["rank"], run["seconds_per_sweep"], run["peak_mb"], run["heldout"]["rmse"]
+        )
 
 
 def main() -> None:

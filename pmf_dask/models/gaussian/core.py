@@ -7,6 +7,7 @@ a large one by conjugate gradients. Under q its values are independent, with var
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -20,7 +21,7 @@ from pmf_dask.models.gaussian.noise.law import NoiseLaw
 from pmf_dask.models.gaussian.noise.passes import Observer
 from pmf_dask.models.gaussian.priors import LOG_2PI
 from pmf_dask.models.gaussian.spec import GaussianSpec
-from pmf_dask.models.protocol import EntryStep, Shared, Step, Sums
+from pmf_dask.models.protocol import EntryStep, GlobalStep, Shared, Step, Sums
 from pmf_dask.models.structures.core_sums import from_triangles, triangle_sizes
 from pmf_dask.models.structures.tucker import CORE, CORE_VARIANCE, times_kronecker
 
@@ -71,6 +72,8 @@ class CoreUpdate:
 
 @dataclass(frozen=True)
 class DirectUpdate(CoreUpdate):
+    with_gram: Callable[[Shared, Array, np.random.Generator], Shared] | None = None  # comes after
+
     @property
     def steps(self) -> list[Step]:
         return [EntryStep(self.mode, self.prepare, self.conclude, writes=False)]
@@ -101,7 +104,8 @@ class DirectUpdate(CoreUpdate):
             whitened *= 1 - relaxation
             whitened += math.sqrt(1 - relaxation**2) * rng.standard_normal(self.size)
         change = linalg.solve_triangular(root, whitened, lower=True, trans="T")
-        return self.moved(shared, change, 2 * pull - gram @ change, np.diag(gram))
+        shared = self.moved(shared, change, 2 * pull - gram @ change, np.diag(gram))
+        return self.with_gram(shared, gram, rng) if self.with_gram else shared
 
 
 @dataclass(frozen=True)
@@ -119,7 +123,11 @@ class IterativeUpdate(CoreUpdate):
             )
             for n in range(passes)
         )
-        return [EntryStep(self.mode, self._gradient, self._begin, False), *products]
+        return [
+            GlobalStep(_new_key),
+            EntryStep(self.mode, self._gradient, self._begin, False),
+            *products,
+        ]
 
     @property
     def sums_size(self) -> int:
@@ -185,6 +193,10 @@ def with_core(shared: Shared, core: Array, variance: Array | None) -> Shared:
         penalty += np.sum(precision * variance - np.log(variance) - 1 - LOG_2PI)
         shared[CORE_VARIANCE] = variance
     return shared | {CORE: core, "core penalty": penalty / 2}
+
+
+def _new_key(shared: Shared, rng: np.random.Generator) -> Shared:
+    return shared | {"core key": int(rng.integers(2**53))}
 
 
 def _done(shared: Shared) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ import numpy as np
 from pmf_dask.errors import InputError
 from pmf_dask.models.gaussian.core import MAX_DIRECT, DirectUpdate, IterativeUpdate, with_core
 from pmf_dask.models.gaussian.defaults import Priors
+from pmf_dask.models.gaussian.gauge import regauge_train, regauge_tucker, turning_steps
 from pmf_dask.models.gaussian.model import GaussianModel, Phase
 from pmf_dask.models.gaussian.noise.binary import Logistic, Probit
 from pmf_dask.models.gaussian.noise.law import NoiseLaw
+from pmf_dask.models.gaussian.noise.outliers import RelevantOutliers
 from pmf_dask.models.gaussian.presets import binary, bpmf, build, isotropic
 from pmf_dask.models.gaussian.spec import GaussianSpec
 from pmf_dask.models.protocol import DataFacts, GlobalStep, Shared, Step
@@ -22,9 +25,38 @@ from pmf_dask.models.structures.network import Network
 from pmf_dask.models.structures.train import Train
 from pmf_dask.models.structures.tucker import CORE, CORE_VARIANCE, Tucker
 
+SEARCH_SWEEPS = 20
+
 
 @dataclass(frozen=True)
-class TuckerModel(GaussianModel):
+class NetworkModel(GaussianModel):
+    def regauges(self, number: int) -> bool:
+        """It needs the sums of a sweep of VB."""
+        return self.spec.method == "vb" and number > self.spec.warmup + 1
+
+    def _phase(self, number: int) -> Phase:
+        """Every method warms up by Gibbs, at first with noise as large as the data.
+
+        If the noise falls before the structure is found, the rows overfit and stay so.
+        """
+        spec = self.spec
+        if number <= min(SEARCH_SWEEPS, spec.warmup * 2 // 3):
+            return Phase("gibbs", learn=False, starting=True)
+        if number <= spec.warmup:
+            return Phase(spec.warmup_method, learn=True, starting=False)
+        return Phase(spec.method, learn=spec.method in ("gibbs", "vb"), starting=False)
+
+
+@dataclass(frozen=True)
+class TrainModel(NetworkModel):
+    def before_rows(self, number: int, phase: Phase) -> list[Step]:
+        if not self.regauges(number):
+            return []
+        return [GlobalStep(partial(regauge_train, self.spec)), *turning_steps(self.spec)]
+
+
+@dataclass(frozen=True)
+class TuckerModel(NetworkModel):
     is_direct: bool = True  # whether the core is solved by Cholesky
 
     @property
@@ -47,8 +79,11 @@ class TuckerModel(GaussianModel):
         """The first sweep leaves the core alone: given random rows it would shrink to nothing."""
         if number == 1:
             return []
-        keyed = [GlobalStep(_new_key)] * (not self.is_direct)
-        return [*keyed, *self.core_update(phase.method, phase.starting).steps]
+        update = self.core_update(phase.method, phase.starting)
+        if not (isinstance(update, DirectUpdate) and self.regauges(number)):
+            return update.steps
+        update = replace(update, with_gram=partial(regauge_tucker, self.spec))
+        return [*update.steps, *turning_steps(self.spec)]
 
     def report_shared(self, shared: Shared) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         whole, modes = super().report_shared(shared)
@@ -75,9 +110,7 @@ def tucker(request: Request, facts: DataFacts, law: NoiseLaw | None = None) -> G
 
 def train(request: Request, facts: DataFacts, law: NoiseLaw | None = None) -> GaussianModel:
     structure = Train.of(request.ranks or request.rank, facts.shape)
-    return GaussianModel(
-        _spec(isotropic, structure, math.prod(structure.ranks), request, facts, law)
-    )
+    return TrainModel(_spec(isotropic, structure, math.prod(structure.ranks), request, facts, law))
 
 
 def _spec(
@@ -93,8 +126,11 @@ def _spec(
     spec = build(priors, like_cp, facts, law).spec
     if isinstance(law, Logistic | Probit):
         spec = replace(binary(like_cp, facts, law).spec, priors=spec.priors)
-    return replace(spec, rank=max(structure.widths), network=structure)
-
-
-def _new_key(shared: Shared, rng: np.random.Generator) -> Shared:
-    return shared | {"core key": int(rng.integers(2**53))}
+    return replace(
+        spec,
+        rank=max(structure.widths),
+        network=structure,
+        start_variance=terms ** (-1 / structure.order),
+        start_noise_precision=1.0,
+        warmup_method="vb" if isinstance(law, RelevantOutliers) else "gibbs",  # it has no draws
+    )

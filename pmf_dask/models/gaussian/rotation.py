@@ -44,7 +44,7 @@ def choose_bases(spec: GaussianSpec, shared: Shared, rng: np.random.Generator) -
         sizes = np.sqrt(np.diag(own.T @ seconds[spec.samples] @ own))
         bases[spec.samples], bases[spec.features] = own / sizes, bases[spec.features] * sizes
     moved |= {
-        f"mode {mode}": _transform_sums(moved[f"mode {mode}"], basis, mode not in spec.point_modes)
+        f"mode {mode}": transform_sums(moved[f"mode {mode}"], basis, mode not in spec.point_modes)
         for mode, basis in enumerate(bases)
     }
     moved = move_priors(spec, moved, tuple(spec.modes), "vb", rng)
@@ -80,7 +80,7 @@ def recentre(spec: GaussianSpec, mode: int, mean: Array, bias: Array, centre: Ar
         bias += mean[:, : spec.rank] @ centre
 
 
-def _transform_sums(sums: Sums, basis: Array, uncertain: bool) -> Sums:
+def transform_sums(sums: Sums, basis: Array, uncertain: bool) -> Sums:
     with_bias = np.eye(len(basis) + 1)
     with_bias[:-1, :-1] = basis
     log_volume = 2 * sums["rows"] * np.linalg.slogdet(basis)[1] * uncertain

@@ -1,0 +1,118 @@
+"""VB's change of basis at the bonds of Tucker and the train, which no prediction sees.
+
+Coordinate ascent crawls in those directions. At each bond, one basis makes the moments on both
+sides diagonal, and each component's best size then solves a quadratic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+
+import numpy as np
+
+from pmf_dask.kernels.layout import Array
+from pmf_dask.models.bases import principal_bases
+from pmf_dask.models.gaussian.core import with_core
+from pmf_dask.models.gaussian.lift import narrowed
+from pmf_dask.models.gaussian.priors import NormalWishart, PlacedPrior
+from pmf_dask.models.gaussian.rotation import transform_sums
+from pmf_dask.models.gaussian.rows import transform_rows
+from pmf_dask.models.gaussian.spec import GaussianSpec
+from pmf_dask.models.gaussian.updates import move_priors
+from pmf_dask.models.protocol import Rows, RowStep, Shared, Span, Step, Sums, keep_shared
+from pmf_dask.models.structures.train import Train
+from pmf_dask.models.structures.tucker import CORE, CORE_VARIANCE, each_axis_times
+
+
+def turning_steps(spec: GaussianSpec) -> list[Step]:
+    """They apply the bases that were just chosen to the rows."""
+    return [RowStep(mode, partial(_turn_rows, mode), keep_shared) for mode in spec.modes]
+
+
+def regauge_train(spec: GaussianSpec, shared: Shared, rng: np.random.Generator) -> Shared:
+    """Given the priors' precisions, each bond's basis is the best one."""
+    train = spec.structure
+    assert isinstance(train, Train)
+    shapes, bonds = train.shapes, [np.eye(rank) for rank in train.ranks]
+    energies = [
+        shared[_prior_of(spec, m).name]["precision"][0, 0] * shared[f"mode {m}"]["second"][:-1, :-1]
+        for m in spec.modes
+    ]
+    for bond in range(len(bonds)):
+        before = train.row_bases(bonds)[bond]
+        near = np.einsum("abad->bd", (before.T @ energies[bond] @ before).reshape(shapes[bond] * 2))
+        far = np.einsum("abcb->ac", energies[bond + 1].reshape(shapes[bond + 1] * 2))
+        lines = spec.shape[bond] * shapes[bond][0] - spec.shape[bond + 1] * shapes[bond + 1][1]
+        basis, sizes = _diagonal(near, far)
+        bonds[bond] = basis * np.sqrt(_positive_root(sizes, lines, 1.0))
+    return _turned(spec, shared, train.row_bases(bonds), rng)
+
+
+def regauge_tucker(
+    spec: GaussianSpec, shared: Shared, gram: Array, rng: np.random.Generator
+) -> Shared:
+    """`gram` is the core's A. Its q stays diagonal, so the change is kept only if it gains."""
+    core, variance, size = shared[CORE], shared[CORE_VARIANCE], shared[CORE].size
+    bases = [np.eye(rank) for rank in core.shape]
+    for mode, rank in enumerate(core.shape):
+        inverses = [np.linalg.inv(basis).T[None] for basis in bases]
+        mean = each_axis_times(core[None], inverses).reshape(core.shape)
+        spread = each_axis_times(variance[None], [own**2 for own in inverses]).reshape(core.shape)
+        mean, spread = (np.moveaxis(own, mode, 0).reshape(rank, -1) for own in (mean, spread))
+        far = size * (mean @ mean.T + np.diag(spread.sum(axis=1)))
+        bases[mode] = _best_under_wishart(spec, shared, mode, far, size // rank)
+    images = each_axis_times(gram, [basis[None] for basis in bases]).reshape(gram.shape)
+    diagonal = np.einsum("ij,ij->j", reduce(np.kron, bases), images).reshape(core.shape)
+    noise = shared["noise"]["mean"]
+    new_variance = 1 / (size + noise * diagonal)
+    moved = with_core(shared, spec.structure.turned(shared, bases)[CORE], new_variance)
+    moved = _turned(spec, moved, bases, rng)
+    more = np.vdot(diagonal, new_variance) - np.vdot(np.diag(gram), variance)
+    if spec.elbo(moved) - noise * more / 2 > spec.elbo(shared):
+        return moved | {"squared_error": shared["squared_error"] + more}
+    return shared | {"bases": {}}
+
+
+def _best_under_wishart(
+    spec: GaussianSpec, shared: Shared, mode: int, far: Array, far_lines: int
+) -> Array:
+    """With the mode's prior at its optimum for every basis."""
+    placed = _prior_of(spec, mode)
+    prior, moments = placed.prior, placed.moments(shared, len(far))
+    assert isinstance(prior, NormalWishart)
+    weight, floor = prior.mean_weight + moments.mass, prior.inverse_scale
+    basis, sizes = _diagonal(moments.second - np.outer(moments.first, moments.first) / weight, far)
+    excess = len(far) + prior.extra_degrees + far_lines
+    linear = (moments.rows - far_lines) * floor + sizes
+    return basis * np.sqrt(_positive_root(excess * sizes, linear, floor))
+
+
+def _diagonal(near: Array, far: Array) -> tuple[Array, Array]:
+    """The basis in which the far side's moments are the identity, and the near side's then."""
+    basis = principal_bases(far, near)[1]
+    return basis, np.einsum("ij,ij->j", basis, near @ basis)
+
+
+def _positive_root(a: Array, b: Array | float, c: float) -> Array:
+    """Of ax² = bx + c, without cancellation."""
+    far = np.abs(b) + np.sqrt(b * b + 4 * a * c)
+    return np.where(b > 0, far / (2 * a), 2 * c / far)
+
+
+def _prior_of(spec: GaussianSpec, mode: int) -> PlacedPrior:
+    return next(placed for placed in spec.priors if placed.modes == (mode,) and not placed.on_bias)
+
+
+def _turned(
+    spec: GaussianSpec, shared: Shared, bases: Sequence[Array], rng: np.random.Generator
+) -> Shared:
+    sums = {f"mode {m}": transform_sums(shared[f"mode {m}"], b, True) for m, b in enumerate(bases)}
+    moved = move_priors(spec, shared | sums, tuple(spec.modes), "vb", rng)
+    return moved | {"bases": {str(mode): basis for mode, basis in enumerate(bases)}}
+
+
+def _turn_rows(mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span) -> Sums:
+    if (basis := shared["bases"].get(str(mode))) is not None:
+        transform_rows(narrowed(rows, len(basis)), span, basis)
+    return {}
