@@ -73,6 +73,12 @@ def signal_of(chain):
     )
 
 
+def settled_signal(chain):
+    """For Gibbs, its mean over some draws."""
+    chain.converge(50)
+    return np.mean([signal_of(chain.sweep()) for _ in range(10)], axis=0)
+
+
 def dense_moments(chain):
     """The mean and variance of every cell's product, by summing over sigma points of q.
 
@@ -219,10 +225,10 @@ def test_a_planted_tensor_is_recovered_down_to_the_noise(preset, method, shape):
     rng, ranks = np.random.default_rng(0), (3, 2, 2, 2, 2)[: len(shape) - (preset == "tt")]
     tensor, cells = planted(preset, shape, ranks, rng), some_cells(shape, 0.4, rng)
     noisy = rng.normal(tensor, 0.1)
-    chain = chain_on(preset, method, noisy, cells, ranks, 30, dtype="float32").converge(60)
+    chain = chain_on(preset, method, noisy, cells, ranks, 30, dtype="float32")
     unseen = np.ones(shape, bool)
     unseen[tuple(cells.T)] = False
-    assert (signal_of(chain) - noisy)[unseen].std() < 0.115
+    assert (settled_signal(chain) - noisy)[unseen].std() < 0.11
 
 
 @pytest.mark.slow
@@ -239,7 +245,7 @@ def test_the_other_likelihoods(preset, likelihood, method):
     facts = replace(facts_of(shape, values.ravel()), centre=0.0, spread=1.0)
     facts = facts_of(shape, values.ravel()) if is_binary else facts
     model = build_model(preset, method, 2, facts, warmup=30, likelihood=likelihood, dtype="float32")
-    found = signal_of(Chain(model, shape, cells, values.ravel()).converge(60))
+    found = settled_signal(Chain(model, shape, cells, values.ravel()))
     if is_binary:
         assert np.corrcoef(found.ravel(), tensor.ravel())[0, 1] > 0.9
     else:

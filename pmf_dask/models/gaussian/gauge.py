@@ -54,7 +54,7 @@ def regauge_tucker(
 ) -> Shared:
     """`gram` is the core's A. Its q stays diagonal, so the change is kept only if it gains."""
     core, variance, size = shared[CORE], shared[CORE_VARIANCE], shared[CORE].size
-    bases = [np.eye(rank) for rank in core.shape]
+    bases: list[Array] = [np.eye(rank) for rank in core.shape]
     for mode, rank in enumerate(core.shape):
         inverses = [np.linalg.inv(basis).T[None] for basis in bases]
         mean = each_axis_times(core[None], inverses).reshape(core.shape)
@@ -63,7 +63,7 @@ def regauge_tucker(
         far = size * (mean @ mean.T + np.diag(spread.sum(axis=1)))
         bases[mode] = _best_under_wishart(spec, shared, mode, far, size // rank)
     images = each_axis_times(gram, [basis[None] for basis in bases]).reshape(gram.shape)
-    diagonal = np.einsum("ij,ij->j", reduce(np.kron, bases), images).reshape(core.shape)
+    diagonal = (reduce(np.kron, bases) * images).sum(axis=0).reshape(core.shape)
     noise = shared["noise"]["mean"]
     new_variance = 1 / (size + noise * diagonal)
     moved = with_core(shared, spec.structure.turned(shared, bases)[CORE], new_variance)
