@@ -10,6 +10,7 @@ from scipy import stats
 
 import pmf_dask as pmf
 from pmf_dask.models.predictive import PREDICTIVES, Signal
+from tests.harness import Chain, build_model, facts_of
 
 
 def long_table(array):
@@ -41,6 +42,17 @@ def test_spare_components_do_not_fit_the_start_by_vb(fit, model):
     summary = fit(long_table(np.full((20, 20), 5)), holdout=0.3, model=model).summary()
     assert (summary["rank"], summary["effective_rank"]) == (20, 1)
     assert summary["heldout"]["rmse"] < 0.3
+
+
+@pytest.mark.parametrize(("method", "sweeps"), [("gibbs", 400), ("vb", 200), ("svi", 60)])
+def test_negbin_cp_switches_spare_components_off(method, sweeps):
+    rng, shape = np.random.default_rng(0), (60, 50, 40)
+    rates = np.einsum("ik,jk,lk->ijl", *(rng.gamma(0.1, size=(size, 3)) for size in shape))
+    counts = rng.poisson(rates * 0.05 / rates.mean())
+    cells, values = np.argwhere(counts), counts[counts > 0] * 1.0
+    model = build_model("negbin-cp", method, 10, facts_of(shape, values), "zero")
+    chain = Chain(model, shape, cells, values).sweep(sweeps)
+    assert model.effective_rank(chain.shared, None) == 3
 
 
 @pytest.mark.parametrize(("model", "method"), [("poisson-cp", "vb"), ("poisson-cp", "gibbs")])

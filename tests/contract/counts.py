@@ -77,7 +77,7 @@ class CountOracle:
             chance = rng.beta(
                 *prior.strength * np.array([prior.epsilon, 1 - prior.epsilon]), spec.rank
             )
-            state["weights"] = rng.gamma(prior.shape, chance / (1 - chance))
+            state["weights"] = rng.gamma(prior.shape, chance / (1 - chance)) / spec.exposure
         return state
 
     def _parts(self, state, cells):
@@ -204,6 +204,10 @@ class CountOracle:
             )
             return ratio + own + self._exponential_bound(chain, state, typical, cells, values)
         state["weights"] = np.ones(spec.rank)
+        if spec.weights:
+            counts = shared[f"mode {spec.modes[-1]}"]["counts"]
+            totals, own = _beta_gamma(spec.weights, counts, count, rng)
+            state["weights"], ratio = totals / spec.exposure, ratio + own
         parts, shares = self._parts(state, cells), self._parts(typical, cells)
         split = stats.multinomial(values.astype(int), shares / shares.sum(axis=1, keepdims=True))
         latent = rng.multinomial(split.n, split.p, (count, len(cells)))
@@ -257,6 +261,16 @@ def _dirichlet(prior, parameters, count, rng):
     return np.transpose(columns), ratio
 
 
+def _beta_gamma(prior, counts, count, rng):
+    a, b = prior.strength * np.array([prior.epsilon, 1 - prior.epsilon])
+    chance_law = stats.beta(a + counts, b + prior.shape)
+    p = chance_law.rvs((count, len(counts)), random_state=rng)
+    law = stats.gamma(prior.shape + counts, scale=p)
+    drawn = law.rvs(random_state=rng)
+    joint = stats.beta.logpdf(p, a, b) + stats.gamma.logpdf(drawn, prior.shape, scale=p / (1 - p))
+    return drawn, _summed(joint - chance_law.logpdf(p) - law.logpdf(drawn))
+
+
 def _gig(prior, mean, variance, harmonic, count, rng):
     """A and B follow from the moments: A⟨u⟩ = B⟨1/u⟩ + 2p, and A⟨u²⟩ = B + 2(p + 1)⟨u⟩."""
     p, second = prior.shape, variance + mean**2
@@ -280,6 +294,7 @@ ORACLES = {
     "hpf": CountOracle,
     "lda-nmf": CountOracle,
     "correlated-nmf": CountOracle,
+    "negbin-cp": CountOracle,
     "ztp-cp": CountOracle,
     "gap-nmf": CountOracle,
     "beta-gamma-nmf": CountOracle,

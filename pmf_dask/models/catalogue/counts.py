@@ -32,6 +32,13 @@ PRESETS = {
         ("zero",),
         settings=("dimensions", "dtype"),
     ),
+    "negbin-cp": Preset(
+        "Counts; components sum to one over every mode, and spare ones switch off",
+        ("gibbs", "vb", "svi"),
+        counts.negbin_cp,
+        ("zero",),
+        settings=("dtype", "prior_shape"),
+    ),
     "ztp-cp": Preset(
         "Ones among absent zeros; spare components switch off",
         ("gibbs",),

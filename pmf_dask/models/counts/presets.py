@@ -71,10 +71,20 @@ def ztp_cp(request: Request, facts: DataFacts) -> CountModel:
         facts,
         likelihood=BernoulliPoisson(),
         priors=(Dirichlet(CONCENTRATION),) * order,
-        weights=BetaGamma(shape=0.1, epsilon=1 / max(request.rank, 2)),
+        weights=_beta_gamma(request),
         start_means=(*[1.0] * order, max(facts.entries * facts.mean, 1) / request.rank),
     )
     return CountModel(spec)
+
+
+def negbin_cp(request: Request, facts: DataFacts) -> CountModel:
+    order, weight = len(facts.shape), _total_rate(request, facts) / request.rank
+    # Under a sparse prior, components share a source out by rows instead of switching off. So each
+    # is uniform, unless that would outweigh a tenth of a component's counts.
+    tenths = [0.1 * weight * facts.replicates / size for size in facts.shape]
+    given = _by_mode("prior_shape", request.settings.prior_shape, order)
+    priors: list[RowPrior] = [*map(Dirichlet, given or np.clip(tenths, CONCENTRATION, 1).tolist())]
+    return _poisson(request, facts, priors, [1.0] * order, weight, weights=_beta_gamma(request))
 
 
 def gap_nmf(request: Request, facts: DataFacts) -> CountModel:
@@ -108,6 +118,10 @@ def beta_gamma_nmf(request: Request, facts: DataFacts) -> CountModel:
     return BetaModel(spec)
 
 
+def _beta_gamma(request: Request) -> BetaGamma:
+    return BetaGamma(shape=0.1, epsilon=1 / max(request.rank, 2))
+
+
 def _topics(request: Request, facts: DataFacts, first: RowPrior, typical: float) -> CountModel:
     others = len(facts.shape) - 1
     priors = [first, *[Dirichlet(CONCENTRATION)] * others]
@@ -115,7 +129,7 @@ def _topics(request: Request, facts: DataFacts, first: RowPrior, typical: float)
 
 
 def _poisson(
-    request: Request, facts: DataFacts, priors: list[RowPrior], means: list[float], **more: Any
+    request: Request, facts: DataFacts, priors: list[RowPrior], means: list[float], weight: float = 1.0, **more: Any
 ) -> CountModel:
     exposure, imputes = float(facts.replicates), any(isinstance(p, Dirichlet) for p in priors)
     spec = _spec(
@@ -123,7 +137,7 @@ def _poisson(
         facts,
         likelihood=Poisson(exposure, request.absent, imputes),
         priors=tuple(priors),
-        start_means=(*means, 1.0),
+        start_means=(*means, weight),
         exposure=exposure,
         start_shape=VB_START_SHAPE if _method(request) == "vb" else 1.0,
         **more,

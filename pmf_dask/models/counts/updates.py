@@ -33,10 +33,11 @@ class ModeUpdate:
         sums = self.batch.scaled(sums) if mode == 0 else sums
         columns = spec.priors[mode].columns(sums, spec.method)
         shared = shared | {f"mode {mode}": sums, f"columns {mode}": columns}
-        if spec.weights is None:
+        # One batch can lack a component, so only the running statistics may switch it off.
+        if spec.weights is None or (mode == 0 and self.batch.gain > 1):
             return shared
         terms = sums["counts"], sums["exposure"] * columns["mean"], sums["inverse"]
-        law = spec.weights.update(Evidence(*(term[None] for term in terms)), rng)
+        law = spec.weights.update(Evidence(*(term[None] for term in terms)), spec.method, rng)
         return shared | {"weights": weight_state(law)}
 
 

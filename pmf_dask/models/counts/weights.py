@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from scipy.special import betaln, digamma, gammaln
 
 from pmf_dask.models.counts.evidence import Evidence, Law
 from pmf_dask.models.counts.exponential import GeneralizedInverseGaussian
@@ -14,7 +15,7 @@ from pmf_dask.models.protocol import Shared
 
 
 class WeightPrior(Protocol):
-    def update(self, evidence: Evidence, rng: np.random.Generator) -> Law:
+    def update(self, evidence: Evidence, method: str, rng: np.random.Generator) -> Law:
         """`evidence` is (1, rank)."""
 
 
@@ -31,25 +32,34 @@ def weight_state(law: Law) -> Shared:
 class GammaProcess:
     """λ_k ~ Gam(1 / rank, 1), by VB under the exponential likelihood."""
 
-    def update(self, evidence: Evidence, rng: np.random.Generator) -> Law:
+    def update(self, evidence: Evidence, method: str, rng: np.random.Generator) -> Law:
         prior = GeneralizedInverseGaussian(1 / np.size(evidence.exposure), 1.0)
-        return prior.update(evidence, Context("vb", np.uint64(0), 0, {}, {}))
+        return prior.update(evidence, Context(method, np.uint64(0), 0, {}, {}))
 
 
 @dataclass(frozen=True)
 class BetaGamma:
-    """λ_k ~ Gam(shape, (1 - p_k) / p_k), p_k ~ Beta(ε, 1 - ε), by Gibbs.
+    """n λ_k ~ Gam(shape, (1 - p_k) / p_k), p_k ~ Beta(ε, 1 - ε), for n replicates.
 
-    It needs Dirichlet priors in every mode, so that a component's exposure is 1.
+    It needs Dirichlet priors in every mode, so that a component's exposure is n. Its count c is
+    then negative binomial given p, so p | c is a Beta and n λ | p, c is Gam(shape + c, 1 / p).
+    Gibbs draws from that pair of laws, and VB takes it as a joint q.
     """
 
     shape: float
     epsilon: float
     strength: float = 1.0  # of the Beta prior
 
-    def update(self, evidence: Evidence, rng: np.random.Generator) -> Law:
-        counts = np.asarray(evidence.counts)
-        success = self.strength * self.epsilon + counts
-        chance = rng.beta(success, self.strength * (1 - self.epsilon) + self.shape)
-        context = Context("gibbs", rng.integers(2**64, dtype=np.uint64), 0, {}, {})
-        return gamma_law(self.shape + counts, 1 / np.maximum(chance, 1e-300), context, "weights")[0]
+    def update(self, evidence: Evidence, method: str, rng: np.random.Generator) -> Law:
+        counts, n = np.asarray(evidence.counts), evidence.exposure
+        a0, b0 = self.strength * self.epsilon, self.strength * (1 - self.epsilon)
+        a, b, shape = a0 + counts, b0 + self.shape, self.shape + counts
+        if method == "gibbs":
+            rate = n / np.maximum(rng.beta(a, b), 1e-300)
+            context = Context(method, rng.integers(2**64, dtype=np.uint64), 0, {}, {})
+            return gamma_law(shape, rate, context, "weights")[0]
+        logs, mean = digamma(shape) + digamma(a) - digamma(a + b), shape * a / (a + b)
+        variance = mean**2 * (1 / shape + (1 + 1 / shape) * b / (a * (a + b + 1)))
+        log_evidence = gammaln(shape) - gammaln(self.shape) + betaln(a, b) - betaln(a0, b0)
+        divergence = np.sum(counts * logs - mean - log_evidence)
+        return Law(logs - np.log(n), mean / n, variance / n**2, float(divergence))
