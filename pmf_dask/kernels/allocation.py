@@ -12,30 +12,19 @@ import numpy as np
 
 from pmf_dask.kernels.jit import inlined, kernel, part
 from pmf_dask.kernels.layout import Array, aligned_zeros
+from pmf_dask.kernels.lines import (
+    Width, add_to_row, cumulative, lanes_below, load_line, plus_multiple, products, store_line, times, width_of, zero_line,
+)
 from pmf_dask.kernels.random import Stream, binomial, poisson, row_stream, uniform
 from pmf_dask.kernels.vectors import (
-    FLUSH_DENORMALS,
-    LANES,
-    count_below,
-    larger,
-    like,
-    load,
-    logarithm,
-    peek,
-    pick,
-    poke,
-    prefetch,
-    repeat,
-    running_total,
-    store,
-    swap_float_mode,
-    total,
-    totals,
+    FLUSH_DENORMALS, LANES, larger, like, load, logarithm, peek, pick, poke, prefetch, store, swap_float_mode, total, totals,
 )
 
-BATCH = 64  # entries summed in working precision before the sums move into float64
-AHEAD = 48  # entries between a prefetch and its use
+BATCH = 256  # entries summed in working precision before the sums move into float64
+AHEAD = 96  # entries between a prefetch and its use
+_SLOTS = np.arange(BATCH + AHEAD, dtype=np.int32)[:, None] % BATCH
 _NO_VALUES = np.empty(0)
+_INSIDE = np.repeat(np.float32([1, 0]), LANES)  # eight of these leave out the lanes past an end
 Eight = tuple[Any, Any, Any, Any, Any, Any, Any, Any]
 
 
@@ -58,8 +47,8 @@ def unscaled(rows: Array) -> Scaled:
 
 def entry_values(runs: Runs, own: Scaled, table: Scaled) -> Array:
     """f for each entry, and 1 for entries outside the runs."""
-    values, ones = np.ones(len(runs.others)), np.empty(0, table.rows.dtype)
-    _pass(runs, own, table, ones, values, np.empty((0, 0)), _scratch(table.rows))
+    values = np.ones(len(runs.others))
+    _evaluate(runs, own, table, values, *_scratch(table.rows))
     return values
 
 
@@ -67,15 +56,7 @@ def weighted_sums(runs: Runs, table: Array, weights: Array | None = None) -> Arr
     """Σ w h for each row."""
     sums = np.zeros((len(runs.starts), table.shape[1]))
     weights = (_NO_VALUES if weights is None else weights).astype(table.dtype, copy=False)
-    _pass(
-        runs,
-        unscaled(table[:0]),
-        unscaled(table),
-        weights,
-        _NO_VALUES,
-        sums,
-        _scratch(table),
-    )
+    _weigh(runs, table, weights, sums, width_of(table))
     return sums
 
 
@@ -84,7 +65,7 @@ def expected_counts(
 ) -> tuple[Array, float]:
     """Σ x u_k h_k / f over each row's positive counts x, and Σ x ln f if it is `scored`."""
     sums = np.zeros(own.rows.shape)
-    return sums, _expect(runs, own, table, counts, scored, sums, _scratch(table.rows))
+    return sums, _expect(runs, own, table, counts, scored, sums, *_scratch(table.rows))
 
 
 def split_counts(
@@ -92,21 +73,19 @@ def split_counts(
     own: Scaled,
     table: Scaled,
     counts: Array,
+    scored: bool,
     tags: Array,
     key: np.uint64,
     position: int,
     rank: int,
-) -> tuple[Array, Array]:
+) -> tuple[Array, float]:
     """Like `expected_counts`, but each count is split at random.
 
     An entry's random numbers are keyed by its row's position and its tag, so it does not matter
     how a row is cut into pieces.
     """
-    sums, values = np.zeros(own.rows.shape), np.ones(len(counts))
-    rows = _scratch(table.rows).rows
-    shares = np.zeros(2 * rows.shape[1] + 2 * LANES, rows.dtype)
-    _split(runs, own, table, counts, tags, key, position, rank, values, sums, rows, shares)
-    return sums, values
+    sums, scratch = np.zeros(own.rows.shape), _scratch(table.rows)
+    return sums, _split(runs, own, table, counts, scored, tags, key, position, rank, sums, *scratch)
 
 
 def draw_hidden_counts(
@@ -118,228 +97,192 @@ def draw_hidden_counts(
     return counts
 
 
-class _Batch(NamedTuple):
-    """One call's scratch space."""
+class _View(NamedTuple):
+    """A batch's entries as those of a matrix. It can be read well past the batch's end."""
 
-    rows: Array  # (BATCH, width): each entry's h, for a tensor; a matrix's stay in the table
-    offsets: Array  # where each h starts
-    entries: Array
+    table: Scaled
+    index: Array  # (entries, 1): the row of the table that is each one's h
+    counts: Array
+
+
+class _Scratch(NamedTuple):
+    """For each entry of a batch."""
+
+    spare: _View
+    values: Array  # f, without the scales
     factors: Array
-    sums: Array  # (width,): a row's, in working precision
+    edges: Array  # the running totals of the components' shares
+    streams: Array
+    picks: Array
+    repeats: Array
 
 
-def _scratch(table: Array) -> _Batch:
-    rows = aligned_zeros((BATCH, table.shape[1]), table.dtype)
-    offsets, entries = np.zeros((2, BATCH + LANES), np.int64)
-    factors = np.zeros(BATCH + LANES, table.dtype)
-    return _Batch(rows, offsets, entries, factors, aligned_zeros((table.shape[1],), table.dtype))
+def _scratch(table: Array) -> tuple[_Scratch, Width]:
+    rows, edges = aligned_zeros((2, BATCH, table.shape[1]), table.dtype)
+    rows.fill(1)
+    counts, values, factors = np.ones((3, BATCH), table.dtype)
+    spare, streams = _View(Scaled(rows, np.ones(BATCH)), _SLOTS, counts), np.empty(BATCH, np.uint64)
+    picks, repeats = np.empty((2, BATCH), np.int32)
+    return _Scratch(spare, values, factors, edges, streams, picks, repeats), width_of(table)
 
 
 @inlined
-def _gather(others: Array, entry: int, table: Array, rows: Array, slot: int) -> None:
-    """Put an entry's h at offset `slot` of `rows`."""
-    width, modes = table.shape[1], others.shape[1]
+def _prefetch_row(table: Array, row: int, width: Width) -> None:
+    """Its start: the CPU itself follows a longer row."""
+    prefetch(table, row * len(width) * LANES)
+    if len(width) > 2:
+        prefetch(table, (row * len(width) + 2) * LANES)
+
+
+@part
+def _multiply(others: Array, first: int, stop: int, table: Array, out: Array, width: Width) -> None:
+    modes = others.shape[1]
     for mode in range(modes):
-        ahead = peek(others, min(entry + AHEAD, len(others) - 1) * modes + mode) * width
-        source = peek(others, entry * modes + mode) * width
-        for q in range(0, width, LANES):
-            prefetch(table, ahead + q)
-            h = load(table, source + q)
-            store(rows, slot + q, h * load(rows, slot + q) if mode else h)
+        for entry in range(first, stop):
+            ahead = min(entry + AHEAD, len(others) - 1)
+            _prefetch_row(table, peek(others, ahead * modes + mode), width)
+            h = load_line(table, peek(others, entry * modes + mode), width)
+            if mode:
+                h = times(h, load_line(out, entry - first, width))
+            store_line(out, entry - first, h)
+
+
+@part
+def _multiply_scales(others: Array, first: int, stop: int, scale: Array, out: Array) -> None:
+    modes = others.shape[1]
+    for mode in range(modes):
+        for entry in range(first, stop):
+            size = peek(scale, peek(others, entry * modes + mode))
+            poke(out, entry - first, size * peek(out, entry - first) if mode else size)
 
 
 @inlined
-def _scale(others: Array, entry: int, table: Scaled, own: Scaled, row: int) -> float:
-    scale = 1.0
-    if len(table.scale):
-        scale = peek(own.scale, row)
-        for mode in range(others.shape[1]):
-            scale *= peek(table.scale, peek(others, entry * others.shape[1] + mode))
-    return scale
+def _view(
+    whole: _View, first: int, stop: int, scaled: bool, spare: _View, width: Width
+) -> tuple[_View, int]:
+    """A batch, and where it starts. A matrix's is read in place, except near the arrays' end."""
+    if whole.index.shape[1] == 1 and stop + AHEAD + LANES <= len(whole.index):
+        return whole, first
+    _multiply(whole.index, first, stop, whole.table.rows, spare.table.rows, width)
+    if scaled:
+        _multiply_scales(whole.index, first, stop, whole.table.scale, spare.table.scale)
+    for entry in range(first, min(stop, len(whole.counts))):
+        poke(spare.counts, entry - first, peek(whole.counts, entry))
+    return spare, 0
 
 
 @inlined
-def _collect(
-    others: Array, first: int, stop: int, table: Array, weights: Array, batch: _Batch
-) -> int:
-    """List the entries whose weight counts, then weightless ones up to a multiple of eight."""
-    width, count, last = table.shape[1], 0, len(others) - 1
-    for entry in range(first, stop):
-        weight = peek(weights, entry) if len(weights) else batch.factors.dtype.type(1)
-        if weight != 0:
-            if others.shape[1] == 1:
-                ahead = peek(others, min(entry + BATCH, last)) * width
-                prefetch(table, ahead), prefetch(table, ahead + width - 1)
-                poke(batch.offsets, count, peek(others, entry) * width)
-            else:
-                _gather(others, entry, table, batch.rows, count * width)
-                poke(batch.offsets, count, count * width)
-            poke(batch.factors, count, weight), poke(batch.entries, count, entry)
-            count += 1
-    store(batch.factors, count, like(batch.factors, 0.0))
-    for spare in range(LANES):
-        poke(batch.offsets, count + spare, peek(batch.offsets, 0))
-    return count
-
-
-@inlined
-def _eight(array: Array, first: int, last: int, step: int) -> Eight:
-    """Every `step`-th element from `first` on, repeating the one at `last` once that is reached."""
+def _eight_rows(index: Array, at: int) -> Eight:
     return (
-        np.intp(peek(array, first)),
-        np.intp(peek(array, min(first + step, last))),
-        np.intp(peek(array, min(first + 2 * step, last))),
-        np.intp(peek(array, min(first + 3 * step, last))),
-        np.intp(peek(array, min(first + 4 * step, last))),
-        np.intp(peek(array, min(first + 5 * step, last))),
-        np.intp(peek(array, min(first + 6 * step, last))),
-        np.intp(peek(array, min(first + 7 * step, last))),
+        np.intp(peek(index, at)),
+        np.intp(peek(index, at + 1)),
+        np.intp(peek(index, at + 2)),
+        np.intp(peek(index, at + 3)),
+        np.intp(peek(index, at + 4)),
+        np.intp(peek(index, at + 5)),
+        np.intp(peek(index, at + 6)),
+        np.intp(peek(index, at + 7)),
     )
 
 
 @inlined
-def _times(h: Eight, n: int) -> Eight:
-    return h[0] * n, h[1] * n, h[2] * n, h[3] * n, h[4] * n, h[5] * n, h[6] * n, h[7] * n
-
-
-@inlined
-def _dot_products(own: Array, at: int, source: Array, h: Eight) -> Any:
-    """A vector with the product of one row and each of eight others."""
-    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = like(source, 0.0)
-    for q in range(0, source.shape[1], LANES):
-        u = load(own, at + q)
-        s0, s1 = s0 + u * load(source, h[0] + q), s1 + u * load(source, h[1] + q)
-        s2, s3 = s2 + u * load(source, h[2] + q), s3 + u * load(source, h[3] + q)
-        s4, s5 = s4 + u * load(source, h[4] + q), s5 + u * load(source, h[5] + q)
-        s6, s7 = s6 + u * load(source, h[6] + q), s7 + u * load(source, h[7] + q)
-    return totals((s0, s1, s2, s3, s4, s5, s6, s7))
-
-
-@inlined
-def _add_eight(source: Array, h: Eight, factors: Array, at: int, sums: Array) -> None:
-    w0, w1 = repeat(factors, at), repeat(factors, at + 1)
-    w2, w3 = repeat(factors, at + 2), repeat(factors, at + 3)
-    w4, w5 = repeat(factors, at + 4), repeat(factors, at + 5)
-    w6, w7 = repeat(factors, at + 6), repeat(factors, at + 7)
-    for q in range(0, source.shape[1], LANES):
-        even = load(sums, q) + w0 * load(source, h[0] + q) + w2 * load(source, h[2] + q)
-        odd = w1 * load(source, h[1] + q) + w3 * load(source, h[3] + q)
-        even = even + w4 * load(source, h[4] + q) + w6 * load(source, h[6] + q)
-        odd = odd + w5 * load(source, h[5] + q) + w7 * load(source, h[7] + q)
-        store(sums, q, even + odd)
-
-
-@inlined
-def _flush(partial: Array, sums: Array, at: int) -> None:
-    for q in range(0, len(partial), LANES):
-        store(sums, at + q, load(sums, at + q) + like(sums, load(partial, q)))
-        store(partial, q, like(partial, 0.0))
-
-
-@inlined
-def _prefetch_rows(others: Array, entry: int, table: Scaled, with_scale: bool) -> None:
+def _eight_values(u: Any, view: _View, at: int, width: Width) -> tuple[Any, Eight]:
+    """A vector with the product of one row and each of eight entries' h, and where those lie."""
+    rows, h = view.table.rows, _eight_rows(view.index, at)
     for ahead in range(LANES):
-        row, width = peek(others, entry + ahead), table.rows.shape[1]
-        prefetch(table.rows, row * width), prefetch(table.rows, (row + 1) * width - 1)
-        if with_scale:
-            prefetch(table.scale, row)
+        _prefetch_row(rows, peek(view.index, at + AHEAD + ahead), width)
+    return totals(
+        (
+            products(u, load_line(rows, h[0], width)),
+            products(u, load_line(rows, h[1], width)),
+            products(u, load_line(rows, h[2], width)),
+            products(u, load_line(rows, h[3], width)),
+            products(u, load_line(rows, h[4], width)),
+            products(u, load_line(rows, h[5], width)),
+            products(u, load_line(rows, h[6], width)),
+            products(u, load_line(rows, h[7], width)),
+        )
+    ), h
 
 
 @inlined
-def _eight_counts(counts: Array, entry: int, stop: int, scratch: Array) -> Any:
-    """Masked cells, and whatever lies from `stop` on, are zeros."""
-    if entry + LANES > stop:
-        for lane in range(LANES):
-            poke(scratch, BATCH + lane, peek(counts, entry + lane) if entry + lane < stop else 0)
-        return larger(load(scratch, BATCH), like(counts, 0.0))
-    return larger(load(counts, entry), like(counts, 0.0))
+def _eight_counts(view: _View, at: int, left: int) -> Any:
+    """Masked cells, and all but the first `left`, are zeros."""
+    inside = like(view.counts, load(_INSIDE, LANES - min(left, LANES)))
+    return larger(load(view.counts, at), like(view.counts, 0.0)) * inside
 
 
 @inlined
-def _eight_offsets(others: Array, entry: int, stop: int, slot: int, width: int) -> Eight:
-    """Where eight entries' h start: in the table for a matrix, and else in the batch."""
-    if others.shape[1] > 1:
-        s = slot
-        return _times((s, s + 1, s + 2, s + 3, s + 4, s + 5, s + 6, s + 7), width)
-    if entry + LANES <= stop:
-        return _times(_eight(others, entry, entry + LANES, 1), width)
-    return _times(_eight(others, entry, stop - 1, 1), width)
-
-
-@inlined
-def _eight_scales(others: Array, entry: int, stop: int, table: Scaled, size: float) -> Any:
-    scales, modes = like(table.scale, size), others.shape[1]
-    for mode in range(modes):
-        lines = _eight(others, entry * modes + mode, (stop - 1) * modes + mode, modes)
-        scales *= pick(table.scale, lines)
-    return scales
+def _log_fit(view: _View, start: int, size: int, values: Array, own_scale: float) -> Any:
+    """A vector whose total is Σ x ln f over a batch, given each f without its scales."""
+    scale = view.table.scale
+    fit = like(scale, 0.0)
+    for slot in range(0, size, LANES):
+        f = like(scale, load(values, slot)) * pick(scale, _eight_rows(view.index, start + slot))
+        x = like(scale, _eight_counts(view, start + slot, size - slot))
+        fit += x * logarithm(f * like(scale, own_scale))
+    return fit
 
 
 @kernel
 def _expect(
-    runs: Runs, own: Scaled, table: Scaled, counts: Array, scored: bool, sums: Array, batch: _Batch
+    runs: Runs, own: Scaled, table: Scaled, counts: Array, scored: bool, sums: Array, scratch: _Scratch, width: Width
 ) -> float:
-    """Each stage takes a whole batch, so that the CPU can overlap its groups of eight entries."""
-    float_mode, width = swap_float_mode(FLUSH_DENORMALS), table.rows.shape[1]
-    others, factors, fit = runs.others, batch.factors, like(sums, 0.0)
-    is_matrix = others.shape[1] == 1
-    source = table.rows if is_matrix else batch.rows
+    float_mode, fit = swap_float_mode(FLUSH_DENORMALS), like(sums, 0.0)
+    whole, values, ratios = _View(table, runs.others, counts), scratch.values, scratch.factors
     for row in range(len(runs.starts)):
-        at = row * width
         for first in range(runs.starts[row], runs.stops[row], BATCH):
-            stop = min(first + BATCH, runs.stops[row])
-            for slot in range(0 if is_matrix else (stop - first + LANES - 1) & -LANES):
-                _gather(others, min(first + slot, stop - 1), table.rows, source, slot * width)
-            for entry in range(first, stop, LANES):
-                if is_matrix and entry + AHEAD + LANES <= len(others):
-                    _prefetch_rows(others, entry + AHEAD, table, scored)
-                h = _eight_offsets(others, entry, stop, entry - first, width)
-                store(factors, entry - first, _dot_products(own.rows, at, source, h))
-            for entry in range(first, stop, LANES):
-                x, f = _eight_counts(counts, entry, stop, factors), load(factors, entry - first)
-                store(factors, entry - first, x / f)
-                if scored:
-                    scales = _eight_scales(others, entry, stop, table, peek(own.scale, row))
-                    fit += like(sums, x) * logarithm(like(sums, f) * scales)
-            for entry in range(first, stop, LANES):
-                h = _eight_offsets(others, entry, stop, entry - first, width)
-                _add_eight(source, h, factors, entry - first, batch.sums)
-            _flush(batch.sums, sums, at)
-        for q in range(at, at + width, LANES):
-            store(sums, q, load(sums, q) * like(sums, load(own.rows, q)))
+            size = min(BATCH, runs.stops[row] - first)
+            view, start = _view(whole, first, first + size, scored, scratch.spare, width)
+            u, partial = load_line(own.rows, row, width), zero_line(counts, width)
+            for slot in range(0, size, LANES):
+                f, places = _eight_values(u, view, start + slot, width)
+                store(values, slot, f)
+                store(ratios, 0, _eight_counts(view, start + slot, size - slot) / f)
+                for n in range(LANES):
+                    h = load_line(view.table.rows, places[n], width)
+                    partial = plus_multiple(partial, peek(ratios, n), h)
+            add_to_row(sums, row, times(partial, u))
+            if scored:
+                fit += _log_fit(view, start, size, values, peek(own.scale, row))
     swap_float_mode(float_mode)
     return total(fit)
 
 
 @kernel
-def _pass(
-    runs: Runs,
-    own: Scaled,
-    table: Scaled,
-    weights: Array,
-    values: Array,
-    sums: Array,
-    batch: _Batch,
-) -> None:
-    """Fills `values` or `sums`, whichever is not empty. Empty `weights` are ones."""
-    float_mode, width = swap_float_mode(FLUSH_DENORMALS), table.rows.shape[1]
-    source = table.rows if runs.others.shape[1] == 1 else batch.rows
+def _evaluate(runs: Runs, own: Scaled, table: Scaled, values: Array, scratch: _Scratch, width: Width) -> None:
+    float_mode, scaled = swap_float_mode(FLUSH_DENORMALS), len(table.scale) > 0
+    whole = _View(table, runs.others, scratch.values[:0])
     for row in range(len(runs.starts)):
         for first in range(runs.starts[row], runs.stops[row], BATCH):
-            stop = min(first + BATCH, runs.stops[row])
-            count = _collect(runs.others, first, stop, table.rows, weights, batch)
-            for slot in range(0, count, LANES):
-                h = _eight(batch.offsets, slot, slot + LANES, 1)
-                if len(sums):
-                    _add_eight(source, h, batch.factors, slot, batch.sums)
-                else:
-                    store(batch.factors, slot, _dot_products(own.rows, row * width, source, h))
-            for slot in range(count if len(values) else 0):
-                entry = peek(batch.entries, slot)
-                scale = _scale(runs.others, entry, table, own, row)
-                poke(values, entry, peek(batch.factors, slot) * scale)
-            if len(sums):
-                _flush(batch.sums, sums, row * width)
+            size = min(BATCH, runs.stops[row] - first)
+            view, start = _view(whole, first, first + size, scaled, scratch.spare, width)
+            u = load_line(own.rows, row, width)
+            for slot in range(0, size, LANES):
+                store(scratch.values, slot, _eight_values(u, view, start + slot, width)[0])
+            for slot in range(size):
+                f = np.float64(peek(scratch.values, slot))
+                if scaled:
+                    f *= peek(own.scale, row) * peek(view.table.scale, peek(view.index, start + slot))
+                poke(values, first + slot, f)
+    swap_float_mode(float_mode)
+
+
+@kernel
+def _weigh(runs: Runs, table: Array, weights: Array, sums: Array, width: Width) -> None:
+    """Empty `weights` are ones. Entries without weight cost next to nothing."""
+    float_mode, others, modes = swap_float_mode(FLUSH_DENORMALS), runs.others, runs.others.shape[1]
+    for row in range(len(runs.starts)):
+        for first in range(runs.starts[row], runs.stops[row], BATCH):
+            partial = zero_line(table, width)
+            for entry in range(first, min(first + BATCH, runs.stops[row])):
+                weight = peek(weights, entry) if len(weights) else table.dtype.type(1)
+                if weight != 0:
+                    h = load_line(table, peek(others, entry * modes), width)
+                    for mode in range(1, modes):
+                        h = times(h, load_line(table, peek(others, entry * modes + mode), width))
+                    partial = plus_multiple(partial, weight, h)
+            add_to_row(sums, row, partial)
     swap_float_mode(float_mode)
 
 
@@ -366,46 +309,57 @@ def _split(
     own: Scaled,
     table: Scaled,
     counts: Array,
+    scored: bool,
     tags: Array,
     key: np.uint64,
     position: int,
     rank: int,
-    values: Array,
     sums: Array,
-    rows: Array,
-    shares: Array,
-) -> None:
-    float_mode, width = swap_float_mode(FLUSH_DENORMALS), rows.shape[1]
-    stacks, lanes = width, 2 * width + LANES  # after the shares: their sums by lane, and over lanes
+    scratch: _Scratch,
+    width: Width,
+) -> float:
+    """Most counts are 1, so a batch's first events are placed in loops without branches."""
+    float_mode, fit = swap_float_mode(FLUSH_DENORMALS), like(sums, 0.0)
+    whole, values, chances = _View(table, runs.others, counts), scratch.values, scratch.factors
+    edges, streams, picks, repeats = scratch.edges, scratch.streams, scratch.picks, scratch.repeats
     for row in range(len(runs.starts)):
-        row_key, at = row_stream(key, position + row), row * width
-        for entry in range(runs.starts[row], runs.stops[row]):
-            count = peek(counts, entry)
-            if count <= 0:
-                continue
-            _gather(runs.others, entry, table.rows, rows, 0)
-            stack = like(shares, 0.0)
-            for q in range(0, width, LANES):
-                share = load(own.rows, at + q) * load(rows, q)
-                stack += share
-                store(shares, q, share), store(shares, stacks + q, stack)
-            edges = running_total(stack)
-            store(shares, lanes, edges)
-            f, stream = peek(shares, lanes + LANES - 1), row_stream(row_key, peek(tags, entry))
-            poke(values, entry, f * _scale(runs.others, entry, table, own, row))
-            if count > 4 * rank + 16:
-                _split_many(count, shares, rank, stream, sums, at)
-                continue
-            for _ in range(int(count)):  # pick a lane, and then a component within it
-                u, stream = uniform(stream)
-                point = shares.dtype.type(u * f)
-                lane = min(count_below(edges, like(shares, point)), min(rank, LANES) - 1)
-                point -= peek(shares, lanes + lane - 1)
-                k = lane
-                for q in range(lane, rank - LANES, LANES):
-                    k += LANES * (peek(shares, stacks + q) < point)
-                poke(sums, at + k, peek(sums, at + k) + 1)
+        row_key, at = row_stream(key, position + row), row * sums.shape[1]
+        for first in range(runs.starts[row], runs.stops[row], BATCH):
+            size = min(BATCH, runs.stops[row] - first)
+            view, start = _view(whole, first, first + size, scored, scratch.spare, width)
+            u, rows, repeated = load_line(own.rows, row, width), view.table.rows, 0
+            for slot in range(size):
+                _prefetch_row(rows, peek(view.index, start + slot + AHEAD), width)
+                h = load_line(rows, peek(view.index, start + slot), width)
+                store_line(edges, slot, cumulative(times(u, h)))
+            for slot in range(size):
+                poke(streams, slot, row_stream(row_key, peek(tags, first + slot)))
+                poke(chances, slot, uniform(peek(streams, slot))[0])
+            for slot in range(size):
+                f = peek(edges, slot * edges.shape[1] + rank - 1)
+                k = lanes_below(load_line(edges, slot, width), peek(chances, slot) * f)
+                poke(values, slot, f), poke(picks, slot, min(k, rank - 1))
+            for slot in range(size):
+                count, k = peek(counts, first + slot), at + peek(picks, slot)
+                poke(sums, k, peek(sums, k) + (count > 0)), poke(repeats, repeated, slot)
+                repeated += count > 1
+            for n in range(repeated):
+                slot = peek(repeats, n)
+                count, stream = peek(counts, first + slot) - 1, uniform(peek(streams, slot))[1]
+                if count > 8 * rank + 16:
+                    h = load_line(rows, peek(view.index, start + slot), width)
+                    store_line(edges, slot, times(u, h))
+                    _split_many(count, edges[slot], rank, stream, sums, at)
+                    continue
+                for _ in range(int(count)):
+                    chance, stream = uniform(stream)
+                    point = values.dtype.type(chance) * peek(values, slot)
+                    k = at + min(lanes_below(load_line(edges, slot, width), point), rank - 1)
+                    poke(sums, k, peek(sums, k) + 1)
+            if scored:
+                fit += _log_fit(view, start, size, values, peek(own.scale, row))
     swap_float_mode(float_mode)
+    return total(fit)
 
 
 @kernel

@@ -6,38 +6,61 @@ from typing import Any
 
 import numpy as np
 
-from pmf_dask.kernels.jit import kernel
+from pmf_dask.kernels.jit import inlined, kernel
 from pmf_dask.kernels.layout import Array
-from pmf_dask.kernels.vectors import logarithm
+from pmf_dask.kernels.lines import largest_lane
+from pmf_dask.kernels.vectors import LANES, larger, like, load, logarithm, peek, poke
 
 _SHIFT = 8  # steps of the recurrence, after which the asymptotic series is good to 1e-13
 _LOG_ROOT_2PI = 0.9189385332046728
 
 
-def digamma_and_log_gamma(x: Array) -> tuple[Array, Array]:
-    """For 1e-100 < x < 1e30."""
-    x = np.ascontiguousarray(x, np.float64)
-    digamma, log_gamma = np.empty((2, *x.shape))
-    _digamma_and_log_gamma(x.ravel(), digamma.ravel(), log_gamma.ravel())
-    return digamma, log_gamma
+def gamma_moments(shape: Array, rate: Any) -> tuple[Array, Array, Array, float]:
+    """⟨ln u⟩, ⟨u⟩, the variance and the total entropy of Gam(shape, rate), for 1e-100 < shape < 1e30.
+
+    `shape` is (rows, rank), and `rate` is that too, or the same for every row.
+    """
+    rates = np.atleast_2d(rate * np.ones(shape.shape[1]))
+    (logs, mean, variance), entropy = np.empty((3, *shape.shape)), np.zeros(shape.shape[1])
+    _gamma_moments(np.ascontiguousarray(shape), 1 / rates, np.log(rates), logs, mean, variance, entropy)
+    return logs, mean, variance, float(entropy.sum())
+
+
+@inlined
+def _digamma_and_log_gamma(x: float) -> tuple[float, float]:
+    product, slope = x, 1.0  # of x (x + 1) ... (x + 7)
+    for step in range(1, _SHIFT):
+        product, slope = product * (x + step), slope * (x + step) + product
+    y = x + _SHIFT
+    both = 1 / (y * product)  # one division serves for two
+    r, log_y = both * product, logarithm(y)
+    s = r * r
+    psi = 1 / 240 - s * (1 / 132 - s * (691 / 32760 - s * (1 / 12)))
+    psi = s * (1 / 12 - s * (1 / 120 - s * (1 / 252 - s * psi)))
+    gamma = 1 / 1680 - s * (1 / 1188 - s * (691 / 360360))
+    gamma = r * (1 / 12 - s * (1 / 360 - s * (1 / 1260 - s * gamma)))
+    return (
+        log_y - r / 2 - psi - slope * y * both,
+        _LOG_ROOT_2PI - y + gamma + (y - 0.5) * log_y - logarithm(product),
+    )
 
 
 @kernel
-def _digamma_and_log_gamma(x: Array, digamma: Array, log_gamma: Array) -> None:
-    for i in range(len(x)):
-        product, slope = x[i], 1.0  # of x (x + 1) ... (x + 7)
-        for step in range(1, _SHIFT):
-            product, slope = product * (x[i] + step), slope * (x[i] + step) + product
-        y = x[i] + _SHIFT
-        both = 1 / (y * product)  # one division serves for two
-        r, log_y = both * product, logarithm(y)
-        s = r * r
-        psi = 1 / 240 - s * (1 / 132 - s * (691 / 32760 - s * (1 / 12)))
-        psi = s * (1 / 12 - s * (1 / 120 - s * (1 / 252 - s * psi)))
-        gamma = 1 / 1680 - s * (1 / 1188 - s * (691 / 360360))
-        gamma = r * (1 / 12 - s * (1 / 360 - s * (1 / 1260 - s * gamma)))
-        digamma[i] = log_y - r / 2 - psi - slope * y * both
-        log_gamma[i] = _LOG_ROOT_2PI - y + gamma + (y - 0.5) * log_y - logarithm(product)
+def _gamma_moments(
+    shape: Array, scale: Array, log_rate: Array, logs: Array, mean: Array, variance: Array, entropy: Array
+) -> None:
+    rank = shape.shape[1]
+    for row in range(len(shape)):
+        at, own = row * rank, min(row, len(scale) - 1) * rank
+        for k in range(rank):
+            a = peek(shape, at + k)
+            digamma, log_gamma = _digamma_and_log_gamma(a)
+            log = digamma - peek(log_rate, own + k)
+            poke(logs, at + k, log)
+            poke(entropy, k, peek(entropy, k) + (a * (1 - digamma) + log_gamma + log))
+        for k in range(rank):
+            size = peek(shape, at + k) * peek(scale, own + k)
+            poke(mean, at + k, size), poke(variance, at + k, size * peek(scale, own + k))
 
 
 def below_largest(logs: Array, least: float, dtype: Any) -> tuple[Array, Array]:
@@ -49,10 +72,14 @@ def below_largest(logs: Array, least: float, dtype: Any) -> tuple[Array, Array]:
 
 @kernel
 def _below_largest(logs: Array, least: float, out: Array, largest: Array) -> None:
+    rank, lanes = logs.shape[1], logs.shape[1] & -LANES
     for row in range(len(logs)):
-        top = least
-        for k in range(logs.shape[1]):
-            top = max(top, logs[row, k])
-        for k in range(logs.shape[1]):
-            out[row, k] = logs[row, k] - top
-        largest[row] = top
+        at, tops = row * rank, like(logs, least)
+        for k in range(0, lanes, LANES):
+            tops = larger(tops, load(logs, at + k))
+        top = largest_lane(tops)
+        for k in range(lanes, rank):
+            top = max(top, peek(logs, at + k))
+        for k in range(rank):
+            poke(out, at + k, peek(logs, at + k) - top)
+        poke(largest, row, top)

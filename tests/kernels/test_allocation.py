@@ -10,11 +10,11 @@ from pmf_dask.kernels import allocation
 from pmf_dask.kernels.allocation import Runs, Scaled, unscaled
 from pmf_dask.kernels.layout import padded
 from pmf_dask.kernels.random import make_key
-from pmf_dask.kernels.special import digamma_and_log_gamma
+from pmf_dask.kernels.special import gamma_moments
 
 CASES = {
-    "degrees": st.lists(st.sampled_from([0, 1, 5, 64, 65, 200]), min_size=1, max_size=5),
-    "rank": st.integers(1, 35),
+    "degrees": st.lists(st.sampled_from([0, 1, 5, 64, 257, 600]), min_size=1, max_size=5),
+    "rank": st.sampled_from([1, 3, 8, 19, 24]),
     "order": st.integers(2, 4),
     "dtype": st.sampled_from(["f4", "f8"]),
 }
@@ -52,7 +52,11 @@ def test_passes_equal_the_twin(**case):
     np.testing.assert_allclose(weighted, by_row * counts @ h, **close)
     sums, fit = allocation.expected_counts(runs, own, table, counts, True)
     np.testing.assert_allclose(sums, by_row * counts.clip(0) / f @ parts, **close)
-    slack = counts.clip(0).sum() * (1e-6 if case["dtype"] == "f4" else 1e-13)
+    assert_fit(fit, counts, f)
+
+
+def assert_fit(fit, counts, f):
+    slack = counts.clip(0).sum() * (1e-6 if counts.dtype == "f4" else 1e-13)
     np.testing.assert_allclose(fit, counts.clip(0) @ np.log(f), rtol=0, atol=slack)
 
 
@@ -61,10 +65,11 @@ def test_a_split_keeps_every_count_and_ignores_how_a_row_is_cut(**case):
     runs, own, table, counts = make_case(**case)
     by_row, _, parts = twin(runs, own, table)
     f = parts.sum(axis=1)
-    rest = own, table, counts, np.arange(len(counts), dtype=np.uint32), make_key(0), 3, case["rank"]
-    sums, values = allocation.split_counts(runs, *rest)
+    tags = np.arange(len(counts), dtype=np.uint32)
+    rest = own, table, counts, True, tags, make_key(0), 3, case["rank"]
+    sums, fit = allocation.split_counts(runs, *rest)
     np.testing.assert_array_equal(sums[:, : case["rank"]].sum(axis=1), by_row @ counts.clip(0))
-    np.testing.assert_allclose(values, np.where(counts > 0, f, 1), rtol=2e-5)
+    assert_fit(fit, counts, f)
     middle = (runs.starts + runs.stops) // 2
     pieces = runs._replace(stops=middle), runs._replace(starts=middle)
     np.testing.assert_array_equal(sum(allocation.split_counts(p, *rest)[0] for p in pieces), sums)
@@ -78,7 +83,7 @@ def test_a_split_is_multinomial(count, rank, dtype):
     own, tags = unscaled(own.rows[[0] * rows]), np.zeros(rows, np.uint32)
     table = unscaled(table.rows)
     counts, chances = np.full(rows, count, dtype), (own.rows * table.rows)[0, :rank].astype(float)
-    sums = allocation.split_counts(runs, own, table, counts, tags, make_key(count), 0, rank)[0]
+    sums = allocation.split_counts(runs, own, table, counts, False, tags, make_key(count), 0, rank)[0]
     chances /= chances.sum()
     assert stats.chisquare(sums[:, :rank].sum(axis=0), chances * count * rows).pvalue > 1e-3
     for k in np.argsort(chances)[-2:]:
@@ -102,8 +107,12 @@ def assert_follows(counts, law, given_above=-1):
     assert stats.kstest(spread / law.sf(given_above), "uniform").pvalue > 1e-3
 
 
-def test_digamma_and_log_gamma_equal_scipys():
-    x = np.geomspace(1e-30, 1e25, 5000).reshape(50, 100)
-    digamma, log_gamma = digamma_and_log_gamma(x)
-    np.testing.assert_allclose(digamma, special.digamma(x), rtol=1e-12, atol=1e-12)
-    np.testing.assert_allclose(log_gamma, special.gammaln(x), rtol=1e-12, atol=1e-12)
+@pytest.mark.parametrize("rate", [0.5, np.linspace(1, 9, 5000).reshape(500, 10)])
+def test_gamma_moments_equal_scipys(rate):
+    shape = np.geomspace(1e-30, 1e25, 5000).reshape(500, 10)
+    logs, mean, variance, _ = gamma_moments(shape, rate)
+    np.testing.assert_allclose(logs, special.digamma(shape) - np.log(rate), rtol=1e-12, atol=1e-12)
+    np.testing.assert_allclose([mean, variance], stats.gamma(shape, scale=1 / rate).stats(), 1e-14)
+    for row in shape[:320:5]:
+        expected = stats.gamma(row, scale=2).entropy().sum()
+        assert gamma_moments(row[None], 0.5)[3] == pytest.approx(expected, rel=1e-11)

@@ -28,6 +28,7 @@ class CountEntries(NamedTuple):
     others: Array
     value: Array
     tag: Array  # tells an entry from the others of its row, for its random numbers
+    any_masked: np.bool_
 
 
 class Evidence(NamedTuple):

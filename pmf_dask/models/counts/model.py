@@ -32,6 +32,8 @@ from pmf_dask.models.protocol import (
     keep_shared,
 )
 from pmf_dask.models.stopping import has_converged, record_objective
+from pmf_dask.models.structures.base import Structure
+from pmf_dask.models.structures.cp import CP
 from pmf_dask.models.totals import total_step
 
 EMPTY = 1e-9  # the size of a component that starts empty
@@ -43,7 +45,10 @@ _TINY = 1e-300
 @dataclass(frozen=True)
 class CountModel:
     spec: CountSpec
-    rotates = False
+
+    @property
+    def structure(self) -> Structure:
+        return CP((self.rank,), len(self.spec.shape))
 
     @property
     def rank(self) -> int:
@@ -100,7 +105,7 @@ class CountModel:
         tag = np.zeros(len(value) * (spec.method == "gibbs"), np.uint32)
         for column in block.others[: len(tag)].T:
             tag = tag * np.uint32(0x9E3779B1) + column.astype(np.uint32)
-        return CountEntries(indptr, block.others[order], value, tag)
+        return CountEntries(indptr, block.others[order], value, tag, np.bool_(block.masked.any()))
 
     def start(self) -> list[Step]:
         spec = self.spec

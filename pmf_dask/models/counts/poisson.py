@@ -34,7 +34,8 @@ class Poisson:
 
     def evidence(self, visit: Pass) -> Evidence:
         value, exposure, constant = visit.entries.value, self._exposure(visit), 0.0
-        if self.imputes and (masked := value == MASKED).any():
+        if self.imputes and visit.entries.any_masked:
+            masked = value == MASKED
             rates = self.exposure * allocation.entry_values(visit.runs, visit.own, visit.table)
             hidden = rates if visit.key is None else _draw(visit, rates, np.where(masked, 0, -1))
             counts, _ = _allocate(visit, np.where(masked, hidden, value).astype(value.dtype), False)
@@ -48,7 +49,7 @@ class Poisson:
         """All of it where absent cells are missing, and else what masked cells take away."""
         value, weights = visit.entries.value, None
         if self.absent == "zero":
-            if self.imputes or not len(value) or value.min() > MASKED:
+            if self.imputes or not visit.entries.any_masked:
                 return 0.0
             weights = np.minimum(value, 0)
         sums = allocation.weighted_sums(visit.runs, visit.table_mean, weights)
@@ -86,11 +87,10 @@ def _draw(visit: Pass, rates: Array, least: Array) -> Array:
 
 def _allocate(visit: Pass, counts: Array, scored: bool) -> tuple[Array, float]:
     """Each row's counts by component, and Σ x ln f if that is wanted."""
-    rows = visit.runs, visit.own, visit.table, counts
+    rows = visit.runs, visit.own, visit.table, counts, scored
     if visit.key is None:
-        sums, fit = allocation.expected_counts(*rows, scored)
+        sums, fit = allocation.expected_counts(*rows)
     else:
         key = subkey(visit.key, "split")
-        sums, f = allocation.split_counts(*rows, visit.entries.tag, key, visit.position, visit.rank)
-        fit = float(np.log(f, out=f) @ counts) if scored else 0.0
+        sums, fit = allocation.split_counts(*rows, visit.entries.tag, key, visit.position, visit.rank)
     return sums[:, : visit.rank], fit

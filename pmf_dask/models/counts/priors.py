@@ -12,7 +12,7 @@ from scipy.special import digamma, gammaln
 
 from pmf_dask.kernels.layout import Array
 from pmf_dask.kernels.random import fill_log_gamma, subkey
-from pmf_dask.kernels.special import digamma_and_log_gamma
+from pmf_dask.kernels.special import gamma_moments
 from pmf_dask.models.counts.evidence import Evidence, Law
 from pmf_dask.models.protocol import Rows, Shared, Sums
 
@@ -67,17 +67,14 @@ def gamma_law(shape: Array, rate: Any, context: Context, purpose: str) -> tuple[
         fill_log_gamma(subkey(context.key, purpose), context.position, shape, logs)
         logs -= np.log(rate)
         return Law(logs, np.exp(logs)), 0.0
-    logs, log_gamma = digamma_and_log_gamma(shape)
-    entropy = shape.sum() + log_gamma.sum() - np.vdot(shape, logs)
-    logs -= np.log(rate)
-    mean = shape / rate
-    return Law(logs, mean, mean / rate), float(entropy + logs.sum())
+    logs, mean, variance, entropy = gamma_moments(shape, rate)
+    return Law(logs, mean, variance), entropy
 
 
 def expected_log_gamma(law: Law, shape: float, rate: Any, log_rate: Any) -> float:
     """Σ⟨ln Gam(u | shape, rate)⟩, for a rate that is one number or one for each row."""
     rows, rank = law.mean.shape
-    constant = rank * np.sum(np.broadcast_to(shape * log_rate - gammaln(shape), (rows, 1)))
+    constant = rows * rank * (shape * np.sum(log_rate) / max(np.size(log_rate), 1) - gammaln(shape))
     energy = np.sum(rate * law.mean) if np.ndim(rate) else rate * law.mean.sum()
     return float(constant + (shape - 1) * law.log_typical.sum() - energy)
 

@@ -13,7 +13,7 @@ from pmf_dask.models.batches import Batch
 from pmf_dask.models.counts.evidence import CountEntries, Evidence, Law, Pass
 from pmf_dask.models.counts.priors import Context
 from pmf_dask.models.counts.spec import CountSpec
-from pmf_dask.models.counts.table import as_scaled, column_sums, floor_of, pad, store_law
+from pmf_dask.models.counts.table import as_scaled, column_sums, floor_of, store_law
 from pmf_dask.models.counts.weights import weight_state
 from pmf_dask.models.protocol import Rows, Shared, Span, Sums
 
@@ -30,11 +30,11 @@ class ModeUpdate:
 
     def conclude(self, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
         spec, mode = self.spec, self.mode
-        sums = self.batch.scaled(sums) if mode == 0 else sums
+        if mode == 0 and self.batch.gain > 1:  # one batch can lack a component, so it sizes none
+            return shared | {"mode 0": self.batch.scaled(sums)}
         columns = spec.priors[mode].columns(sums, spec.method)
         shared = shared | {f"mode {mode}": sums, f"columns {mode}": columns}
-        # One batch can lack a component, so only the running statistics may switch it off.
-        if spec.weights is None or (mode == 0 and self.batch.gain > 1):
+        if spec.weights is None:
             return shared
         terms = sums["counts"], sums["exposure"] * columns["mean"], sums["inverse"]
         law = spec.weights.update(Evidence(*(term[None] for term in terms)), spec.method, rng)
@@ -87,10 +87,10 @@ class RowUpdate:
         """The rows times every mode's columns and the weights: the kernels' `own`."""
         spec, logs, old = self.spec, self.own_log + self.others_log, as_scaled(own)
         shift = logs.max() if len(old.scale) else 0.0
-        floors = np.full(spec.rank, floor_of(spec.dtype, len(spec.shape)))
-        columns, floors = pad(np.array([np.exp(logs - shift), floors]), spec.dtype)
-        typical = old.rows * columns
-        return Scaled(np.maximum(typical, floors, out=typical), old.scale * np.exp(shift))
+        columns = np.zeros(old.rows.shape[1], spec.dtype)
+        columns[: spec.rank] = np.exp(logs - shift)
+        typical, floor = old.rows * columns, floor_of(spec.dtype, len(spec.shape))
+        return Scaled(np.maximum(typical, floor, out=typical), old.scale * np.exp(shift))
 
     def _evidence(
         self, rows: Rows, own: Rows, old: Scaled, span: Span, entries: CountEntries
@@ -135,11 +135,10 @@ class RowUpdate:
         state = self.shared.get(f"prior {self.mode}", {})
         context = Context(spec.method, self.key, span.position, own, state)
         law = spec.priors[self.mode].update(about_rows, context)
-        return store_law(own, law, len(spec.shape)) | self._terms(
-            Evidence(counts, exposure, inverse, constant), law
-        )
+        moments = store_law(own, law, len(spec.shape))
+        return moments | self._terms(Evidence(counts, exposure, inverse, constant), law, moments)
 
-    def _terms(self, evidence: Evidence, law: Law) -> Sums:
+    def _terms(self, evidence: Evidence, law: Law, moments: Sums) -> Sums:
         """The bound's terms at the new rows, by component."""
         counts, exposure, inverse, constant = evidence
         if self.scored and self.spec.method != "gibbs":
@@ -149,7 +148,7 @@ class RowUpdate:
             "penalty": law.penalty,
             "constant": constant,
             "counts": column_sums(counts) + nothing,
-            "exposure": column_sums(exposure * law.mean),
+            "exposure": column_sums(exposure * law.mean) if np.ndim(exposure) == 2 else exposure * moments["first"],
             "inverse": (inverse * np.exp(-law.log_typical)).sum(axis=0)
             if np.any(inverse)
             else nothing,
