@@ -13,18 +13,43 @@ import numpy as np
 from pmf_dask.kernels.jit import inlined, kernel, part
 from pmf_dask.kernels.layout import Array, aligned_zeros
 from pmf_dask.kernels.lines import (
-    Width, add_to_row, cumulative, lanes_below, load_line, plus_multiple, products, store_line, times, width_of, zero_line,
+    Width,
+    add_to_row,
+    cumulative,
+    lanes_below,
+    load_line,
+    plus_multiple,
+    products,
+    store_line,
+    times,
+    width_of,
+    zero_line,
 )
 from pmf_dask.kernels.random import Stream, binomial, poisson, row_stream, uniform
 from pmf_dask.kernels.vectors import (
-    FLUSH_DENORMALS, LANES, larger, like, load, logarithm, peek, pick, poke, prefetch, store, swap_float_mode, total, totals,
+    FLUSH_DENORMALS,
+    LANES,
+    larger,
+    like,
+    load,
+    logarithm,
+    peek,
+    pick,
+    poke,
+    prefetch,
+    store,
+    swap_float_mode,
+    total,
+    totals,
 )
 
 BATCH = 256  # entries summed in working precision before the sums move into float64
 AHEAD = 96  # entries between a prefetch and its use
 _SLOTS = np.arange(BATCH + AHEAD, dtype=np.int32)[:, None] % BATCH
 _NO_VALUES = np.empty(0)
-_INSIDE = np.repeat(np.float32([1, 0]), LANES)  # eight of these leave out the lanes past an end
+_INSIDE = np.repeat(
+    np.array([1, 0], np.float32), LANES
+)  # eight of these leave out the lanes past an end
 Eight = tuple[Any, Any, Any, Any, Any, Any, Any, Any]
 
 
@@ -101,7 +126,7 @@ class _View(NamedTuple):
     """A batch's entries as those of a matrix. It can be read well past the batch's end."""
 
     table: Scaled
-    index: Array  # (entries, 1): the row of the table that is each one's h
+    places: Array  # (entries, 1): the row of the table that is each one's h
     counts: Array
 
 
@@ -161,36 +186,36 @@ def _view(
     whole: _View, first: int, stop: int, scaled: bool, spare: _View, width: Width
 ) -> tuple[_View, int]:
     """A batch, and where it starts. A matrix's is read in place, except near the arrays' end."""
-    if whole.index.shape[1] == 1 and stop + AHEAD + LANES <= len(whole.index):
+    if whole.places.shape[1] == 1 and stop + AHEAD + LANES <= len(whole.places):
         return whole, first
-    _multiply(whole.index, first, stop, whole.table.rows, spare.table.rows, width)
+    _multiply(whole.places, first, stop, whole.table.rows, spare.table.rows, width)
     if scaled:
-        _multiply_scales(whole.index, first, stop, whole.table.scale, spare.table.scale)
+        _multiply_scales(whole.places, first, stop, whole.table.scale, spare.table.scale)
     for entry in range(first, min(stop, len(whole.counts))):
         poke(spare.counts, entry - first, peek(whole.counts, entry))
     return spare, 0
 
 
 @inlined
-def _eight_rows(index: Array, at: int) -> Eight:
+def _eight_rows(places: Array, at: int) -> Eight:
     return (
-        np.intp(peek(index, at)),
-        np.intp(peek(index, at + 1)),
-        np.intp(peek(index, at + 2)),
-        np.intp(peek(index, at + 3)),
-        np.intp(peek(index, at + 4)),
-        np.intp(peek(index, at + 5)),
-        np.intp(peek(index, at + 6)),
-        np.intp(peek(index, at + 7)),
+        np.intp(peek(places, at)),
+        np.intp(peek(places, at + 1)),
+        np.intp(peek(places, at + 2)),
+        np.intp(peek(places, at + 3)),
+        np.intp(peek(places, at + 4)),
+        np.intp(peek(places, at + 5)),
+        np.intp(peek(places, at + 6)),
+        np.intp(peek(places, at + 7)),
     )
 
 
 @inlined
 def _eight_values(u: Any, view: _View, at: int, width: Width) -> tuple[Any, Eight]:
     """A vector with the product of one row and each of eight entries' h, and where those lie."""
-    rows, h = view.table.rows, _eight_rows(view.index, at)
+    rows, h = view.table.rows, _eight_rows(view.places, at)
     for ahead in range(LANES):
-        _prefetch_row(rows, peek(view.index, at + AHEAD + ahead), width)
+        _prefetch_row(rows, peek(view.places, at + AHEAD + ahead), width)
     return totals(
         (
             products(u, load_line(rows, h[0], width)),
@@ -218,7 +243,7 @@ def _log_fit(view: _View, start: int, size: int, values: Array, own_scale: float
     scale = view.table.scale
     fit = like(scale, 0.0)
     for slot in range(0, size, LANES):
-        f = like(scale, load(values, slot)) * pick(scale, _eight_rows(view.index, start + slot))
+        f = like(scale, load(values, slot)) * pick(scale, _eight_rows(view.places, start + slot))
         x = like(scale, _eight_counts(view, start + slot, size - slot))
         fit += x * logarithm(f * like(scale, own_scale))
     return fit
@@ -226,7 +251,14 @@ def _log_fit(view: _View, start: int, size: int, values: Array, own_scale: float
 
 @kernel
 def _expect(
-    runs: Runs, own: Scaled, table: Scaled, counts: Array, scored: bool, sums: Array, scratch: _Scratch, width: Width
+    runs: Runs,
+    own: Scaled,
+    table: Scaled,
+    counts: Array,
+    scored: bool,
+    sums: Array,
+    scratch: _Scratch,
+    width: Width,
 ) -> float:
     float_mode, fit = swap_float_mode(FLUSH_DENORMALS), like(sums, 0.0)
     whole, values, ratios = _View(table, runs.others, counts), scratch.values, scratch.factors
@@ -236,11 +268,11 @@ def _expect(
             view, start = _view(whole, first, first + size, scored, scratch.spare, width)
             u, partial = load_line(own.rows, row, width), zero_line(counts, width)
             for slot in range(0, size, LANES):
-                f, places = _eight_values(u, view, start + slot, width)
+                f, at = _eight_values(u, view, start + slot, width)
                 store(values, slot, f)
                 store(ratios, 0, _eight_counts(view, start + slot, size - slot) / f)
                 for n in range(LANES):
-                    h = load_line(view.table.rows, places[n], width)
+                    h = load_line(view.table.rows, at[n], width)
                     partial = plus_multiple(partial, peek(ratios, n), h)
             add_to_row(sums, row, times(partial, u))
             if scored:
@@ -250,7 +282,9 @@ def _expect(
 
 
 @kernel
-def _evaluate(runs: Runs, own: Scaled, table: Scaled, values: Array, scratch: _Scratch, width: Width) -> None:
+def _evaluate(
+    runs: Runs, own: Scaled, table: Scaled, values: Array, scratch: _Scratch, width: Width
+) -> None:
     float_mode, scaled = swap_float_mode(FLUSH_DENORMALS), len(table.scale) > 0
     whole = _View(table, runs.others, scratch.values[:0])
     for row in range(len(runs.starts)):
@@ -263,7 +297,9 @@ def _evaluate(runs: Runs, own: Scaled, table: Scaled, values: Array, scratch: _S
             for slot in range(size):
                 f = np.float64(peek(scratch.values, slot))
                 if scaled:
-                    f *= peek(own.scale, row) * peek(view.table.scale, peek(view.index, start + slot))
+                    f *= peek(own.scale, row) * peek(
+                        view.table.scale, peek(view.places, start + slot)
+                    )
                 poke(values, first + slot, f)
     swap_float_mode(float_mode)
 
@@ -287,10 +323,13 @@ def _weigh(runs: Runs, table: Array, weights: Array, sums: Array, width: Width) 
 
 
 @part
-def _split_many(
+def split_many(
     count: float, shares: Array, rank: int, stream: Stream, sums: Array, at: int
 ) -> None:
-    """One binomial for each component, so the cost does not grow with the count."""
+    """One binomial for each component, so the cost does not grow with the count.
+
+    It overwrites `shares`, and adds to `sums` from `at` on.
+    """
     rest = 0.0
     for k in range(rank - 1, -1, -1):  # each share's part of those after it, without cancellation
         rest += peek(shares, k)
@@ -329,8 +368,8 @@ def _split(
             view, start = _view(whole, first, first + size, scored, scratch.spare, width)
             u, rows, repeated = load_line(own.rows, row, width), view.table.rows, 0
             for slot in range(size):
-                _prefetch_row(rows, peek(view.index, start + slot + AHEAD), width)
-                h = load_line(rows, peek(view.index, start + slot), width)
+                _prefetch_row(rows, peek(view.places, start + slot + AHEAD), width)
+                h = load_line(rows, peek(view.places, start + slot), width)
                 store_line(edges, slot, cumulative(times(u, h)))
             for slot in range(size):
                 poke(streams, slot, row_stream(row_key, peek(tags, first + slot)))
@@ -347,9 +386,9 @@ def _split(
                 slot = peek(repeats, n)
                 count, stream = peek(counts, first + slot) - 1, uniform(peek(streams, slot))[1]
                 if count > 8 * rank + 16:
-                    h = load_line(rows, peek(view.index, start + slot), width)
+                    h = load_line(rows, peek(view.places, start + slot), width)
                     store_line(edges, slot, times(u, h))
-                    _split_many(count, edges[slot], rank, stream, sums, at)
+                    split_many(count, edges[slot], rank, stream, sums, at)
                     continue
                 for _ in range(int(count)):
                     chance, stream = uniform(stream)

@@ -13,10 +13,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from pmf_dask.kernels.vectors import LANES, Vector
+from pmf_dask.kernels.vectors import LANES, Vector, call, shuffle
 
 Width = tuple[bool, ...]
 _I32 = ir.IntType(32)
@@ -68,19 +67,16 @@ class _LineModel(models.PrimitiveModel):
 
 
 def _lanes(builder: Any, piece: Any, lanes: Any) -> Any:
-    mask = ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes))
-    return builder.shuffle_vector(piece, ir.Constant(piece.type, None), mask)
+    return shuffle(builder, piece, piece, list(lanes))
 
 
 def _spread(builder: Any, number: Any, piece: Any) -> Any:
-    first = builder.insert_element(ir.Constant(piece.type, None), number, _I32(0))
-    return _lanes(builder, first, [0] * piece.type.count)
+    return _lanes(builder, builder.insert_element(piece, number, _I32(0)), [0] * piece.type.count)
 
 
 def _times_plus(builder: Any, a: Any, b: Any, c: Any) -> Any:
     name = f"llvm.fmuladd.v{a.type.count}{a.type.element.intrinsic_name}"
-    kind = ir.FunctionType(a.type, [a.type] * 3)
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [a, b, c])
+    return call(builder, name, a.type, [a, b, c])
 
 
 @intrinsic
@@ -182,7 +178,8 @@ def cumulative(_: Any, line: Any) -> Any:
     """Each lane added to those before it."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pieces, carried = [], None
+        pieces: list[Any] = []
+        carried = None
         for piece in line.pieces(builder, args[0]):
             size = piece.type.count
             for step in (step for step in (1, 2, 4, 8) if step < size):
@@ -190,7 +187,9 @@ def cumulative(_: Any, line: Any) -> Any:
                 turned = _lanes(builder, piece, [(lane - step) % size for lane in range(size)])
                 kept = ir.Constant(piece.type, [float(lane >= step) for lane in range(size)])
                 piece = _times_plus(builder, turned, kept, piece)
-            pieces.append(builder.fadd(piece, _spread(builder, carried, piece)) if pieces else piece)
+            pieces.append(
+                builder.fadd(piece, _spread(builder, carried, piece)) if pieces else piece
+            )
             carried = builder.extract_element(pieces[-1], _I32(size - 1))
         return line.join(builder, pieces)
 

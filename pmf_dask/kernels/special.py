@@ -16,13 +16,15 @@ _LOG_ROOT_2PI = 0.9189385332046728
 
 
 def gamma_moments(shape: Array, rate: Any) -> tuple[Array, Array, Array, float]:
-    """⟨ln u⟩, ⟨u⟩, the variance and the total entropy of Gam(shape, rate), for 1e-100 < shape < 1e30.
+    """⟨ln u⟩, ⟨u⟩, the variance and the total entropy of Gam(shape, rate).
 
-    `shape` is (rows, rank), and `rate` is that too, or the same for every row.
+    `shape` is (rows, rank), from 1e-100 to 1e30. `rate` has a line for each row, or one for all.
     """
     rates = np.atleast_2d(rate * np.ones(shape.shape[1]))
     (logs, mean, variance), entropy = np.empty((3, *shape.shape)), np.zeros(shape.shape[1])
-    _gamma_moments(np.ascontiguousarray(shape), 1 / rates, np.log(rates), logs, mean, variance, entropy)
+    _gamma_moments(
+        np.ascontiguousarray(shape), 1 / rates, np.log(rates), logs, mean, variance, entropy
+    )
     return logs, mean, variance, float(entropy.sum())
 
 
@@ -47,7 +49,13 @@ def _digamma_and_log_gamma(x: float) -> tuple[float, float]:
 
 @kernel
 def _gamma_moments(
-    shape: Array, scale: Array, log_rate: Array, logs: Array, mean: Array, variance: Array, entropy: Array
+    shape: Array,
+    scale: Array,
+    log_rate: Array,
+    logs: Array,
+    mean: Array,
+    variance: Array,
+    entropy: Array,
 ) -> None:
     rank = shape.shape[1]
     for row in range(len(shape)):

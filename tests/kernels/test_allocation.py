@@ -83,7 +83,9 @@ def test_a_split_is_multinomial(count, rank, dtype):
     own, tags = unscaled(own.rows[[0] * rows]), np.zeros(rows, np.uint32)
     table = unscaled(table.rows)
     counts, chances = np.full(rows, count, dtype), (own.rows * table.rows)[0, :rank].astype(float)
-    sums = allocation.split_counts(runs, own, table, counts, False, tags, make_key(count), 0, rank)[0]
+    sums = allocation.split_counts(runs, own, table, counts, False, tags, make_key(count), 0, rank)[
+        0
+    ]
     chances /= chances.sum()
     assert stats.chisquare(sums[:, :rank].sum(axis=0), chances * count * rows).pvalue > 1e-3
     for k in np.argsort(chances)[-2:]:

@@ -28,7 +28,7 @@ class CountEntries(NamedTuple):
     others: Array
     value: Array
     tag: Array  # tells an entry from the others of its row, for its random numbers
-    any_masked: np.bool_
+    masked: Array  # empty if the block has no masked cell
 
 
 class Evidence(NamedTuple):

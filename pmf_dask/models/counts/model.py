@@ -105,7 +105,8 @@ class CountModel:
         tag = np.zeros(len(value) * (spec.method == "gibbs"), np.uint32)
         for column in block.others[: len(tag)].T:
             tag = tag * np.uint32(0x9E3779B1) + column.astype(np.uint32)
-        return CountEntries(indptr, block.others[order], value, tag, np.bool_(block.masked.any()))
+        masked = block.masked[order] if block.masked.any() else np.empty(0, bool)
+        return CountEntries(indptr, block.others[order], value, tag, masked)
 
     def start(self) -> list[Step]:
         spec = self.spec

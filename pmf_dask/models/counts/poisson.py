@@ -34,8 +34,7 @@ class Poisson:
 
     def evidence(self, visit: Pass) -> Evidence:
         value, exposure, constant = visit.entries.value, self._exposure(visit), 0.0
-        if self.imputes and visit.entries.any_masked:
-            masked = value == MASKED
+        if self.imputes and (masked := visit.entries.masked).any():
             rates = self.exposure * allocation.entry_values(visit.runs, visit.own, visit.table)
             hidden = rates if visit.key is None else _draw(visit, rates, np.where(masked, 0, -1))
             counts, _ = _allocate(visit, np.where(masked, hidden, value).astype(value.dtype), False)
@@ -49,7 +48,7 @@ class Poisson:
         """All of it where absent cells are missing, and else what masked cells take away."""
         value, weights = visit.entries.value, None
         if self.absent == "zero":
-            if self.imputes or not visit.entries.any_masked:
+            if self.imputes or not visit.entries.masked.any():
                 return 0.0
             weights = np.minimum(value, 0)
         sums = allocation.weighted_sums(visit.runs, visit.table_mean, weights)
@@ -92,5 +91,7 @@ def _allocate(visit: Pass, counts: Array, scored: bool) -> tuple[Array, float]:
         sums, fit = allocation.expected_counts(*rows)
     else:
         key = subkey(visit.key, "split")
-        sums, fit = allocation.split_counts(*rows, visit.entries.tag, key, visit.position, visit.rank)
+        sums, fit = allocation.split_counts(
+            *rows, visit.entries.tag, key, visit.position, visit.rank
+        )
     return sums[:, : visit.rank], fit

@@ -129,7 +129,12 @@ def _topics(request: Request, facts: DataFacts, first: RowPrior, typical: float)
 
 
 def _poisson(
-    request: Request, facts: DataFacts, priors: list[RowPrior], means: list[float], weight: float = 1.0, **more: Any
+    request: Request,
+    facts: DataFacts,
+    priors: list[RowPrior],
+    means: list[float],
+    weight: float = 1.0,
+    **more: Any,
 ) -> CountModel:
     exposure, imputes = float(facts.replicates), any(isinstance(p, Dirichlet) for p in priors)
     spec = _spec(

@@ -148,7 +148,9 @@ class RowUpdate:
             "penalty": law.penalty,
             "constant": constant,
             "counts": column_sums(counts) + nothing,
-            "exposure": column_sums(exposure * law.mean) if np.ndim(exposure) == 2 else exposure * moments["first"],
+            "exposure": column_sums(exposure * law.mean)
+            if np.ndim(exposure) == 2
+            else exposure * moments["first"],
             "inverse": (inverse * np.exp(-law.log_typical)).sum(axis=0)
             if np.any(inverse)
             else nothing,
