@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import special, stats
 
+from pmf_dask.models.counts.core import core_state
 from pmf_dask.models.counts.evidence import Law
 from pmf_dask.models.counts.exponential import GeneralizedInverseGaussian
 from pmf_dask.models.counts.log_bilinear import LogBilinear
@@ -208,12 +209,7 @@ class CountOracle:
             counts = shared[f"mode {spec.modes[-1]}"]["counts"]
             totals, own = _beta_gamma(spec.weights, counts, count, rng)
             state["weights"], ratio = totals / spec.exposure, ratio + own
-        parts, shares = self._parts(state, cells), self._parts(typical, cells)
-        split = stats.multinomial(values.astype(int), shares / shares.sum(axis=1, keepdims=True))
-        latent = rng.multinomial(split.n, split.p, (count, len(cells)))
-        ratio += stats.poisson.logpmf(latent, parts).sum(axis=(1, 2)) - split.logpmf(latent).sum(
-            axis=1
-        )
+        ratio += self._latent_counts(state, typical, cells, values, count, rng)
         if spec.likelihood.imputes:
             masked = chain.cells[chain.masked]
             law = stats.poisson(self._parts(typical, masked))
@@ -222,6 +218,12 @@ class CountOracle:
             ratio += own.sum(axis=(1, 2))
         return ratio
 
+    def _latent_counts(self, state, typical, cells, values, count, rng):
+        parts, shares = self._parts(state, cells), self._parts(typical, cells)
+        split = stats.multinomial(values.astype(int), shares / shares.sum(axis=1, keepdims=True))
+        latent = rng.multinomial(split.n, split.p, (count, len(cells)))
+        return _summed(stats.poisson.logpmf(latent, parts)) - _summed(split.logpmf(latent))
+
     def _exponential_bound(self, chain, state, typical, cells, values):
         """Jensen's and the tangent's bounds on -x/f - ln f, with their best auxiliary values."""
         parts, shares = self._parts(state, cells), self._parts(typical, cells)
@@ -229,6 +231,86 @@ class CountOracle:
         tangent = self.signal(self.read(chain), cells)
         inverse = (shares**2 / parts).sum(axis=-1)
         return (-values * inverse - np.log(tangent) + 1 - parts.sum(axis=-1) / tangent).sum(axis=1)
+
+
+class TuckerCountOracle(CountOracle):
+    """A state has `core` in the place of `weights`. The modes differ in their ranks."""
+
+    core_prior = Gamma(2.0, 6.0)
+    settling_sweeps = 600
+
+    def __init__(self, preset, method, shape, rank, entries, absent, masked=0, replicates=1):
+        facts = DataFacts(tuple(shape), entries, masked, 1.0, 1.0, 10.0, replicates)
+        self.ranks = (2, 3, 2)[: len(shape)]
+        model = build_model(preset, method, self.ranks, facts, absent)
+        self.spec = replace(model.spec, priors=(PROPER[Gamma],) * len(shape))
+        self.model, self._fit = replace(model, spec=self.spec, core_prior=self.core_prior), np.nan
+
+    def with_a_bug(self):
+        return replace(self.model, core_prior=replace(self.core_prior, shape=2.5))
+
+    def draw_prior(self, rng):
+        sizes = [*zip(self.spec.shape, self.ranks, strict=True), self.ranks]
+        *factors, core = (
+            rng.gamma(prior.shape, 1 / prior.rate, size)
+            for prior, size in zip((*self.spec.priors, self.core_prior), sizes, strict=True)
+        )
+        return {"factors": factors, "core": core, "rates": {}}
+
+    def _parts(self, state, cells):
+        """For each cell, what each value of the core adds to it."""
+        inner = "abc"[: len(self.ranks)]
+        rows = [u[..., i, :] for u, i in zip(state["factors"], cells.T, strict=True)]
+        terms = f"...{inner},{','.join(f'...n{axis}' for axis in inner)}->...n{inner}"
+        parts = np.einsum(terms, state["core"], *rows) * self.spec.exposure
+        return parts.reshape(*parts.shape[: -len(inner)], -1)
+
+    def install(self, state, chain):
+        shared = {"core": core_state(Law(np.log(state["core"]), state["core"]), self.ranks)}
+        for mode, factors in enumerate(state["factors"]):
+            shared[f"mode {mode}"] = store_law(chain.mode(mode), Law(np.log(factors), factors), 2)
+        chain.shared = chain.shared | shared
+
+    def _views(self, chain, name):
+        rows = [chain.mode(mode)[name][:, :rank] for mode, rank in enumerate(self.ranks)]
+        return [*rows, chain.shared["core"][name]]
+
+    def read(self, chain):
+        *factors, core = map(np.copy, self._views(chain, "mean"))
+        return {"factors": factors, "core": core, "rates": {}}
+
+    def features(self, state):
+        logs = np.log(state["core"]).ravel()
+        return [*super().features(state), logs.mean(), logs[0], logs[0] * logs[-1], logs[1] ** 2]
+
+    def steps(self, number):
+        """The core's update gives no objective, so the first mode's shows the gain of both."""
+        modes = [self.model.mode_step(mode, scored=True) for mode in self.spec.modes]
+        return [self.model.sweep(number)[0], *modes]
+
+    def stages(self, step, shared, sums, rng):
+        after = step.conclude(shared, sums, rng)
+        self._fit = self.model.fit(after, step.mode) if step.writes else np.nan
+        yield after
+
+    def point_objective(self, chain, cells, values):
+        prior, core = self.core_prior, chain.shared["core"]["mean"]
+        log_prior = np.sum((prior.shape - 1) * np.log(core) - prior.rate * core)
+        return super().point_objective(chain, cells, values) + log_prior
+
+    def point_parameters(self, chain):
+        return [(array, True) for array in self._views(chain, "mean")]
+
+    def log_ratios(self, chain, cells, values, count, rng):
+        moments = list(zip(self._views(chain, "mean"), self._views(chain, "variance"), strict=True))
+        priors = (*self.spec.priors, self.core_prior)
+        drawn, ratios = zip(
+            *(_gamma(p, *own, None, count, rng) for p, own in zip(priors, moments, strict=True)),
+            strict=True,
+        )
+        typical = [np.exp(special.digamma(m**2 / v)) * v / m for m, v in moments]
+        state, typical = ({"factors": own[:-1], "core": own[-1]} for own in (drawn, typical))
+        return sum(ratios) + self._latent_counts(state, typical, cells, values, count, rng)
 
 
 def _rate_law(prior):
@@ -291,6 +373,7 @@ def _log_bilinear(prior, location, state, count):
 
 ORACLES = {
     "poisson-nmf": CountOracle,
+    "poisson-tucker": TuckerCountOracle,
     "hpf": CountOracle,
     "lda-nmf": CountOracle,
     "correlated-nmf": CountOracle,

@@ -1,5 +1,7 @@
 """The allocation kernels against the mathematics, written out in NumPy."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +10,7 @@ from scipy import special, stats
 
 from pmf_dask.kernels import allocation
 from pmf_dask.kernels.allocation import Runs, Scaled, unscaled
+from pmf_dask.kernels.core_allocation import split_among_core
 from pmf_dask.kernels.layout import padded
 from pmf_dask.kernels.random import make_key
 from pmf_dask.kernels.special import gamma_moments
@@ -90,6 +93,25 @@ def test_a_split_is_multinomial(count, rank, dtype):
     assert stats.chisquare(sums[:, :rank].sum(axis=0), chances * count * rows).pvalue > 1e-3
     for k in np.argsort(chances)[-2:]:
         assert_follows(sums[:, k], stats.binom(count, chances[k]))
+
+
+@pytest.mark.parametrize("count", [1, 12, 40, 352_698])
+@pytest.mark.parametrize("ranks", [(3, 2), (2, 3, 1, 4)])
+def test_a_split_among_a_core_is_multinomial(count, ranks):
+    rng, calls, size = np.random.default_rng(0), 1000, 5
+    core, rows = rng.gamma(2, size=ranks), [rng.gamma(2, size=rank) for rank in ranks]
+    chances = (core * reduce(np.multiply.outer, rows)).ravel()
+    chances /= chances.sum()
+    lines, counts = (
+        [np.tile(row, (size + 2, 1)) for row in rows],
+        np.array([count] * size + [0.0, -1]),
+    )
+    entries = core, lines, np.array([0, 3, size + 2]), counts, np.arange(size + 2, dtype=np.uint32)
+    sums = np.array([split_among_core(*entries, make_key(n), 0).ravel() for n in range(calls)])
+    assert (sums.sum(axis=1) == size * count).all()
+    assert stats.chisquare(sums.sum(axis=0), chances * count * size * calls).pvalue > 1e-3
+    for k in np.argsort(chances)[-2:]:
+        assert_follows(sums[:, k], stats.binom(size * count, chances[k]))
 
 
 @pytest.mark.parametrize("rate", [1e-12, 0.7, 15.9, 40.0, 1e6])

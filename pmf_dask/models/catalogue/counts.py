@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pmf_dask.models.catalogue.preset import ZERO_FIRST, Preset
 from pmf_dask.models.counts import presets as counts
+from pmf_dask.models.structures.nonnegative_tucker import NonNegativeTucker
 
 PRESETS = {
     "poisson-nmf": Preset(
@@ -12,6 +13,14 @@ PRESETS = {
         counts.poisson_nmf,
         ZERO_FIRST,
         settings=("dtype", "prior_rate", "prior_shape", "start_rank"),
+    ),
+    "poisson-tucker": Preset(
+        "Counts; a rank for each mode, and a non-negative core that joins them",
+        ("vb", "gibbs", "em"),
+        counts.poisson_tucker,
+        ZERO_FIRST,
+        settings=(),
+        structure=NonNegativeTucker,
     ),
     "hpf": Preset(
         "Counts; each row also learns how active it is",

@@ -145,7 +145,7 @@ class CountModel:
     def inherit(self, old: Shared) -> list[Step]:
         modes = self.spec.modes
         learned = {name: old.get(name, {}) for name in ("weights", *(f"prior {m}" for m in modes))}
-        rows = [RowStep(m, self._moments, partial(self._started, m)) for m in modes]
+        rows = [RowStep(m, partial(self._moments, m), partial(self._started, m)) for m in modes]
         return [GlobalStep(lambda shared, rng: shared | learned), *rows]
 
     def fold_in(self, mode: int) -> list[Step]:
@@ -153,9 +153,12 @@ class CountModel:
         start = RowStep(mode, partial(self._start_alike, mode), keep_shared)
         return [start, *[solve] * FOLD_IN_PASSES]
 
+    def fit(self, shared: Shared, mode: int) -> float:
+        return self.spec.fit(shared, mode)
+
     def _judge(self, mode: int, number: int, shared: Shared, rng: np.random.Generator) -> Shared:
         spec = self.spec
-        fit = spec.fit(shared, mode)
+        fit = self.fit(shared, mode)
         small_gain = spec.tolerance * spec.entry_count if number > 1 else None
         return record_objective(shared | {"fit": fit}, fit - spec.penalty(shared), small_gain)
 
@@ -193,7 +196,7 @@ class CountModel:
             array[span.in_table] = array[span.first]
         return {}
 
-    def _moments(self, shared: Shared, key: np.uint64, rows: Rows, span: Span) -> Sums:
+    def _moments(self, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span) -> Sums:
         mean = rows["mean"][span.in_table, : self.spec.rank].astype(np.float64)
         return moment_sums(mean, rows["variance"][span.in_table] if "variance" in rows else 0.0)
 
@@ -214,12 +217,16 @@ class CountModel:
             return {"elbo": shared["objective"]}
         if spec.method == "em":
             return {"objective": shared["objective"], "log_likelihood": shared["fit"]}
-        lines = rows["mean"][cells.ravel(), : spec.rank].reshape(*cells.shape, spec.rank)
-        columns = np.array([self._multiplier(shared, mode) for mode in spec.modes])
         return {
             "log_likelihood": shared[f"mode {spec.modes[-1]}"]["constant"] + shared["normalizer"],
-            "prediction": (lines * columns).prod(axis=1).sum(axis=1),
+            "prediction": self._signal(shared, rows, cells),
         }
+
+    def _signal(self, shared: Shared, rows: Rows, cells: Array) -> Array:
+        spec = self.spec
+        lines = rows["mean"][cells.ravel(), : spec.rank].reshape(*cells.shape, spec.rank)
+        columns = np.array([self._multiplier(shared, mode) for mode in spec.modes])
+        return (lines * columns).prod(axis=1).sum(axis=1)
 
     def score(self, shared: Shared) -> float:
         return float(shared["objective"])
@@ -262,15 +269,11 @@ class CountModel:
         store_law(rows, Law(np.log(np.maximum(mean, _TINY)), mean), len(self.spec.shape))
 
     def report_shared(self, shared: Shared) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """A new row is like those of its mode. Several of the priors have no finite variance."""
-        modes, product = [], 1.0
-        for mode, size in enumerate(self.spec.shape):
-            sums, multiplier = shared[f"mode {mode}"], self._multiplier(shared, mode)
-            mean = sums["first"] / size
-            variance = np.maximum(sums["second"] / size - mean**2, 0) * multiplier**2
-            modes.append({"prior_mean": mean * multiplier, "prior_covariance": np.diag(variance)})
-            product *= mean * multiplier
-        return {"mean_rate": np.sum(product)}, modes
+        modes = [
+            row_prior(shared[f"mode {mode}"], size, self._multiplier(shared, mode))
+            for mode, size in enumerate(self.spec.shape)
+        ]
+        return {"mean_rate": np.prod([own["prior_mean"] for own in modes], axis=0).sum()}, modes
 
     def draw_scalars(
         self, shared: Shared, draws: int, rng: np.random.Generator
@@ -279,11 +282,24 @@ class CountModel:
         total = np.ones((draws, self.spec.rank))
         for mode, size in enumerate(self.spec.shape):
             sums = shared[f"mode {mode}"]
-            mean = np.maximum(sums["first"], 1e-150)
-            shape = mean**2 / np.maximum(sums["variance"], 1e-12 * mean**2)
-            total *= rng.standard_gamma(shape, total.shape) / shape * mean / size
+            total *= draw_gamma_like(sums["first"], sums["variance"], (draws,), rng) / size
             total *= self._multiplier(shared, mode)
         return {"mean_rate": total.sum(axis=1)}
+
+
+def row_prior(sums: Sums, size: int, multiplier: Array | float = 1.0) -> dict[str, Array]:
+    """A new row is like those of its mode. Several of the priors have no finite variance."""
+    mean = sums["first"] / size
+    variance = np.maximum(sums["second"] / size - mean**2, 0) * multiplier**2
+    return {"prior_mean": mean * multiplier, "prior_covariance": np.diag(variance)}
+
+
+def draw_gamma_like(
+    mean: Array, variance: Array, draws: tuple[int, ...], rng: np.random.Generator
+) -> Array:
+    mean = np.maximum(mean, 1e-150)
+    shape = mean**2 / np.maximum(variance, 1e-12 * mean**2)
+    return rng.standard_gamma(shape, (*draws, *mean.shape)) / shape * mean
 
 
 def _learn(prior: LearnedPrior, shared: Shared, rng: np.random.Generator) -> Shared:

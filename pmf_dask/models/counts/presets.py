@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,11 @@ from pmf_dask.models.counts.poisson import BernoulliPoisson, Poisson
 from pmf_dask.models.counts.priors import Dirichlet, Gamma, HierarchicalGamma, RowPrior
 from pmf_dask.models.counts.pruning import PruningModel
 from pmf_dask.models.counts.spec import CountSpec
+from pmf_dask.models.counts.tucker import PoissonTucker
 from pmf_dask.models.counts.weights import BetaGamma, GammaProcess
 from pmf_dask.models.protocol import DataFacts
 from pmf_dask.models.request import Request
+from pmf_dask.models.structures.nonnegative_tucker import NonNegativeTucker
 
 SHAPE = 0.3
 CONCENTRATION = 0.05
@@ -45,6 +48,19 @@ def poisson_nmf(request: Request, facts: DataFacts) -> CountModel:
     return _poisson(
         request, facts, list(priors), [typical] * order, start_rank=request.settings.start_rank
     )
+
+
+def poisson_tucker(request: Request, facts: DataFacts) -> CountModel:
+    """The core's values add up to 1 on average."""
+    structure, order = (
+        NonNegativeTucker.of(request.ranks or request.rank, facts.shape),
+        len(facts.shape),
+    )
+    typical = (_total_rate(request, facts) / math.prod(facts.shape)) ** (1 / order)
+    priors: list[RowPrior] = [Gamma(SHAPE, SHAPE / typical)] * order
+    spec = _poisson(request, facts, priors, [typical] * order, dtype="float64").spec
+    core_prior = Gamma(SHAPE, SHAPE * structure.size)
+    return PoissonTucker(replace(spec, rank=max(structure.ranks)), structure, core_prior)
 
 
 def hpf(request: Request, facts: DataFacts) -> CountModel:

@@ -59,4 +59,5 @@ class CountSpec:
 
     def penalty(self, shared: Shared) -> float:
         parts = [f"{part} {mode}" for mode in self.modes for part in ("mode", "columns", "prior")]
-        return float(sum(shared.get(part, {}).get("penalty", 0.0) for part in [*parts, "weights"]))
+        parts += ["weights", "core"]
+        return float(sum(shared.get(part, {}).get("penalty", 0.0) for part in parts))

@@ -1,0 +1,153 @@
+"""What a Tucker core does in a Poisson model: it makes each entry's h, and is itself one long row.
+
+A mode's update is that of a matrix in which every entry has a column of its own. The core's h is
+the Kronecker product of the entry's rows, which is never formed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from pmf_dask.kernels.core_allocation import split_among_core
+from pmf_dask.kernels.layout import Array, aligned_zeros, padded
+from pmf_dask.models.counts.evidence import CountEntries, Evidence, Law
+from pmf_dask.models.counts.priors import Context, Gamma
+from pmf_dask.models.counts.spec import CountSpec
+from pmf_dask.models.protocol import Rows, Shared, Span, Sums
+from pmf_dask.models.structures.base import VALUES_AT_ONCE
+from pmf_dask.models.structures.core_sums import kronecker_sum
+from pmf_dask.models.structures.lifting import pieces, runs
+from pmf_dask.models.structures.tucker import CORE, Tucker
+
+_LOG_FLOOR = -200.0  # below the core's largest value: it keeps every entry's f above 0
+
+
+def core_state(law: Law, ranks: tuple[int, ...]) -> Shared:
+    """As with rows, `typical` times `scale` allocates the entries."""
+    logs = law.log_typical.reshape(ranks)
+    return {
+        "typical": np.exp(np.maximum(logs - logs.max(), _LOG_FLOOR)),
+        "scale": float(np.exp(logs.max())),
+        "mean": law.mean.reshape(ranks),
+        "variance": (law.variance + 0 * law.mean).reshape(ranks),
+        "penalty": law.penalty,
+    }
+
+
+def narrowed(rows: Rows, width: int) -> Rows:
+    """Views without the room that wider modes need."""
+    sizes = {"typical": padded(width), "mean": padded(width), "variance": width}
+    return {n: array[:, : sizes[n]] if n in sizes else array for n, array in rows.items()}
+
+
+@dataclass(frozen=True)
+class CoreLift:
+    structure: Tucker
+    mode: int
+    core: Shared
+    with_means: bool  # only the exposure of masked cells, or of all stored ones, needs them
+
+    @property
+    def at_once(self) -> int:
+        return max(VALUES_AT_ONCE // self.structure.scratch(False), 8)
+
+    def lines(self, table: Array, others: Array) -> list[Array]:
+        """The other modes' rows for each entry."""
+        pairs = zip(self.structure.others(self.mode), others.T, strict=True)
+        return [table.take(at, 0)[:, : self.structure.ranks[mode]] for mode, at in pairs]
+
+    def design(self, name: str, lines: list[Array]) -> Array:
+        return self.structure.design({CORE: self.core[name]}, self.mode, lines)
+
+    def table(self, rows: Rows, span: Span, others: Array) -> Rows:
+        table, width = {}, self.structure.ranks[self.mode]
+        for name, array in narrowed(rows, width).items():
+            table[name] = aligned_zeros((span.count + len(others), *array.shape[1:]), array.dtype)
+            table[name][: span.count] = array[span.in_table]
+        if len(others):
+            for name in ("typical", "mean")[: 1 + self.with_means]:
+                table[name][span.count :, :width] = self.design(
+                    name, self.lines(rows[name], others)
+                )
+            scales = (rows["scale"].take(at) for at in others.T)
+            table["scale"][span.count :] = reduce(np.multiply, scales, self.core["scale"])
+        return table
+
+    def store(self, table: Rows, rows: Rows, span: Span) -> None:
+        for name, array in narrowed(rows, self.structure.ranks[self.mode]).items():
+            array[span.in_table] = table[name][: span.count]
+
+
+@dataclass(frozen=True)
+class CoreUpdate:
+    spec: CountSpec
+    structure: Tucker
+    prior: Gamma
+
+    @property
+    def mode(self) -> int:
+        """Whose blocks it reads: long rows make large matrix products."""
+        return int(np.argmin(self.spec.shape))
+
+    def prepare(self, shared: Shared, key: np.uint64) -> _CorePass:
+        return _CorePass(self.spec, CoreLift(self.structure, self.mode, shared[CORE], True), key)
+
+    def conclude(self, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
+        spec, (counts, exposure) = self.spec, sums["evidence"]
+        if spec.absent == "zero":
+            totals = (shared[f"mode {mode}"]["first"] for mode in spec.modes)
+            exposure = np.maximum(exposure + reduce(np.multiply.outer, totals), 0)
+        evidence = Evidence(counts.reshape(1, -1), spec.exposure * exposure.reshape(1, -1))
+        context = Context(spec.method, rng.integers(2**64, dtype=np.uint64), 0, {}, {})
+        law = self.prior.update(evidence, context)
+        return shared | {CORE: core_state(law, self.structure.ranks)}
+
+
+@dataclass(frozen=True)
+class _CorePass:
+    """The core's counts, and the exposure that stored cells add or that masked ones take away."""
+
+    spec: CountSpec
+    lift: CoreLift
+    key: np.uint64
+
+    def block(self, rows: Rows, span: Span, entries: CountEntries) -> Sums:
+        return {"evidence": self.piece(rows, span, entries)}
+
+    def piece(self, rows: Rows, span: Span, entries: CountEntries) -> Array:
+        evidence, most = np.zeros((2, *self.lift.structure.ranks)), self.lift.at_once
+        for own, whole in runs(span, entries, most):
+            for some in (some for some in pieces(whole, most) if len(some.value)):
+                evidence[0] += self._counts(rows["typical"], own, some)
+                evidence[1] += self._exposure(rows["mean"], own, some)
+        return evidence
+
+    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        return {"evidence": statistics}
+
+    def _lines(self, table: Array, span: Span, others: Array) -> list[Array]:
+        lift, lines = self.lift, self.lift.lines(table, others)
+        lines.insert(lift.mode, table[span.in_table, : lift.structure.ranks[lift.mode]])
+        return lines
+
+    def _counts(self, typical: Array, span: Span, entries: CountEntries) -> Array:
+        mode, core, indptr = self.lift.mode, self.lift.core["typical"], entries.indptr
+        lines = self._lines(typical, span, entries.others)
+        before, own, after = lines[:mode], lines[mode].repeat(np.diff(indptr), 0), lines[mode + 1 :]
+        if self.spec.method == "gibbs":
+            keys = entries.tag, self.key, span.position
+            return split_among_core(core, [*before, own, *after], indptr, entries.value, *keys)
+        f = np.einsum("nk,nk->n", own, self.lift.design("typical", before + after))
+        return core * kronecker_sum(lines, mode, indptr, np.maximum(entries.value, 0) / f)
+
+    def _exposure(self, mean: Array, span: Span, entries: CountEntries) -> Array | float:
+        indptr, others, sign = entries.indptr, entries.others, 1.0
+        if self.spec.absent == "zero":
+            if not (masked := entries.masked).any():
+                return 0.0
+            indptr, others, sign = np.r_[0, np.cumsum(masked)][indptr], others[masked], -1.0
+        lines = self._lines(mean, span, others)
+        return kronecker_sum(lines, self.lift.mode, indptr, np.full(len(others), sign))
