@@ -60,6 +60,9 @@ class Table(NamedTuple):
     scale: Array  # (rows,), or empty: multiplies the precision of a row's prior and of its cells
 
 
+Ahead = tuple[Table, Array, int, int]  # an index, the next place to prefetch, and work done since
+
+
 class Gather(NamedTuple):
     """One thread's scratch space, in working precision."""
 
@@ -106,13 +109,21 @@ def _scale(entries: Entries, entry: int, table: Table) -> float:
 
 @inlined
 def _add_strip(
-    squares: np.intp, p: int, q: int, batch: Batch, record: Array, at: int, adding: Flag
-) -> None:
+    squares: np.intp,
+    p: int,
+    q: int,
+    batch: Batch,
+    record: Array,
+    at: int,
+    adding: Flag,
+    ahead: Ahead,
+) -> Ahead:
     """Add a batch to up to four squares side by side, from line `p` and column `q` on.
 
     The sums of y h and d h come almost free, so each strip takes those of its last columns.
     """
     rows, weighted, targets, count = batch
+    table, index, place, owed = ahead
     width, pattern = rows.shape[1], line_numbers(rows)
     linear, summed, _, _ = sections(width)
     square, last = at + sections(p)[0] + q * LANES, q + (squares - 1) * LANES
@@ -123,6 +134,11 @@ def _add_strip(
     shift = mass = like(record, 0.0)
     for entry in range(count):
         rolled()
+        owed += squares * SQUARE * index.shape[1]
+        while owed >= linear:
+            rolled()
+            prefetch_row(table, peek(index, place))
+            place, owed = place + 1, owed - linear
         left, right = down(rows, entry * width + p, pattern), entry * width + q
         first += left * across(load(weighted, right))
         if squares > 1:
@@ -145,6 +161,7 @@ def _add_strip(
             shift += load(record, at + linear + p)
             mass += load(record, at + summed + p)
         store(record, at + linear + p, shift), store(record, at + summed + p, mass)
+    return table, index, place, owed
 
 
 @part
@@ -153,28 +170,23 @@ def _add_products(
 ) -> None:
     """Put a batch's sums in the first three parts of a record, or add them to what is there.
 
-    Between strips it prefetches the rows of as many entries from `upcoming` on, a few at a time,
-    so that waiting for memory hides behind the arithmetic.
+    Meanwhile it prefetches the rows of as many entries from `upcoming` on, so that waiting for
+    memory hides behind the arithmetic. It spaces them evenly, since the CPU drops a burst.
     """
     width, most, others = batch[0].shape[1], squares_at_once(record), index.shape[1]
-    end, upcoming = min(upcoming + batch[3], len(index)) * others, upcoming * others
-    share = batch[3] * others * SQUARE // sections(width)[0] + 1
+    ahead = table, index, min(upcoming, len(index) - batch[3]) * others, 0
     for p in range(0, width, LANES):
         for q in range(0, p + LANES, most * LANES):
             squares = min(most, (p - q) // LANES + 1)
-            for place in range(upcoming, min(upcoming + share * squares, end)):
-                rolled()
-                prefetch_row(table, peek(index, place))
-            upcoming += share * squares
             # With a constant number of squares, each of these calls becomes a loop of its own.
             if squares == 1:
-                _add_strip(np.intp(1), p, q, batch, record, at, adding)
+                ahead = _add_strip(np.intp(1), p, q, batch, record, at, adding, ahead)
             elif squares == 2:
-                _add_strip(np.intp(2), p, q, batch, record, at, adding)
+                ahead = _add_strip(np.intp(2), p, q, batch, record, at, adding, ahead)
             elif squares == 3:
-                _add_strip(np.intp(3), p, q, batch, record, at, adding)
+                ahead = _add_strip(np.intp(3), p, q, batch, record, at, adding, ahead)
             else:
-                _add_strip(np.intp(4), p, q, batch, record, at, adding)
+                ahead = _add_strip(np.intp(4), p, q, batch, record, at, adding, ahead)
 
 
 @inlined
@@ -301,7 +313,7 @@ def _add_general(
             count += 1
         if count == BATCH or (count and entry == stop - 1):
             batch = rows, weighted, targets, count
-            _add_products(batch, record, at, np.bool_(True), table, index, last + 1)
+            _add_products(batch, record, at, np.bool_(True), table, index, entry + 1)
             count = 0
     _set_scalars(record, at + scalars, sum_d, sum_y, sum_yy)
 
