@@ -21,6 +21,7 @@ from pmf_dask.models.gaussian.presets import binary, bpmf, build, isotropic
 from pmf_dask.models.gaussian.spec import GaussianSpec
 from pmf_dask.models.protocol import DataFacts, GlobalStep, Shared, Step
 from pmf_dask.models.request import Request
+from pmf_dask.models.structures.base import SCRATCH_BYTES
 from pmf_dask.models.structures.network import Network
 from pmf_dask.models.structures.train import Train
 from pmf_dask.models.structures.tucker import CORE, CORE_VARIANCE, Tucker
@@ -30,6 +31,8 @@ SEARCH_SWEEPS = 20
 
 @dataclass(frozen=True)
 class NetworkModel(GaussianModel):
+    scratch_bytes = SCRATCH_BYTES
+
     def regauges(self, number: int) -> bool:
         """It needs the sums of a sweep of VB."""
         return self.spec.method == "vb" and number > self.spec.warmup + 1

@@ -17,6 +17,7 @@ from pmf_dask.kernels.layout import Array
 
 Whole = Mapping[str, Any]
 VALUES_AT_ONCE = 2**20  # temporary arrays of about this size stay in the cache
+SCRATCH_BYTES = 64 * VALUES_AT_ONCE  # what they add up to on one thread
 
 
 class Lines(NamedTuple):

@@ -15,7 +15,7 @@ from pmf_dask.models.structures.network import Network
 
 CORE, CORE_VARIANCE = "core", "core_variance"  # under q, the core's values are independent
 MAX_CORE = 2**18  # every entry visits each of its values, and every stored draw has a copy
-_DEFAULT_CORE = 512
+_DEFAULT_CORE = 640
 
 
 @dataclass(frozen=True)
