@@ -14,9 +14,10 @@ from pmf_dask.models.catalogue import PRESETS
 from pmf_dask.models.protocol import DataFacts
 from pmf_dask.models.request import Request
 from pmf_dask.models.spread import Sample, measure
+from pmf_dask.results.forecast import Clock
 from pmf_dask.results.side import Side
 from pmf_dask.storage.dataset import DatasetReader, Role
-from pmf_dask.suitability import require_structure
+from pmf_dask.suitability import require_structure, require_time
 
 _RUNS, _RUN_ENTRIES = 16, 2**16  # data with no more entries than their product is read whole
 
@@ -40,6 +41,11 @@ def prepare(
     }
     samples = number(request.settings.samples or names[0], "--set samples")
     request = replace(request, samples=samples, side={m: own.values for m, own in sides.items()})
+    if request.settings.time is not None:
+        time = number(request.settings.time, "--set time")
+        require_time(manifest.modes[time])
+        steps = Clock.of(data.labels(time), manifest.modes[time].period).steps()
+        request = replace(request, time=time, side={time: steps[:, None]})  # its one feature
     if manifest.weight_sum is not None:
         facts = replace(facts, weight=manifest.weight_sum / manifest.training_entries)
     if preset.robust or preset.feature_means:

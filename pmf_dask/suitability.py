@@ -12,6 +12,7 @@ from pmf_dask.models.catalogue import PRESETS
 from pmf_dask.models.domains import BINARY, Domain
 from pmf_dask.models.request import Settings
 from pmf_dask.storage.dataset import DatasetManifest, DatasetReader, Role, ValueSummary
+from pmf_dask.storage.labels import ModeInfo
 
 
 def require_likelihood(model: str, settings: Settings, method: str) -> None:
@@ -58,13 +59,27 @@ def require_structure(data: DatasetManifest, model: str, settings: Settings) -> 
     if preset.max_order and len(data.modes) > preset.max_order:
         raise InputError(
             f"The model {model} is of matrices, and the data set has {len(data.modes)} modes. Use "
-            f"--model {'sb-rpca' if preset.robust else 'sparse-bmc'}, which takes tensors."
+            f"--model {'robust-cp' if preset.robust else 'ard-cp'}, which takes tensors."
         )
     if data.weight_name is not None and not preset.weighs:
         others = ", ".join(name for name, other in PRESETS.items() if other.weighs)
         raise InputError(
             f"The model {model} cannot use the data set's weights ({data.weight_name}). Ingest "
             f"again without --weight, or use a model that can: {others}."
+        )
+
+
+def require_time(mode: ModeInfo) -> None:
+    if not mode.ordered:
+        raise InputError(
+            f"--set time={mode.name} needs an ordered mode, which keeps the gaps between its "
+            f"labels. Ingest again with --ordered {mode.name}, or with --period {mode.name}=day, "
+            "week, month or year."
+        )
+    if mode.size < 2:
+        raise InputError(
+            f"--set time={mode.name} needs two or more times, and the data set has one. Leave it "
+            "out, or ingest again with a shorter --period."
         )
 
 

@@ -44,7 +44,7 @@ def with_spread(facts, preset, cells, values):
 
 
 def build_model(preset, method, rank, facts, absent="missing", warmup=0, side=None, **settings):
-    """A preset that needs features gets made-up ones for the last mode."""
+    """A preset that needs features or times gets made-up ones for the last mode."""
     if PRESETS[preset].side and side is None:
         side = {len(facts.shape) - 1: np.random.default_rng(0).normal(size=(facts.shape[-1], 2))}
     if preset == "weighted-mf":
@@ -54,6 +54,9 @@ def build_model(preset, method, rank, facts, absent="missing", warmup=0, side=No
     request = Request(
         method, max(ranks or [rank]), absent, warmup, settings, ranks, side=side or {}
     )
+    if "time" in PRESETS[preset].settings:
+        times = np.cumsum(np.resize([1, 0.5, 3], facts.shape[-1]))[:, None]
+        request = replace(request, time=len(facts.shape) - 1, side={len(facts.shape) - 1: times})
     return PRESETS[preset].under(settings).build(request, facts)
 
 

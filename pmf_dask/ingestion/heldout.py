@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from pmf_dask.ingestion.entries import cell_hashes, refuse_repeats, sort_by_cell
 from pmf_dask.ingestion.hashing import hash_cells, is_held_out, mix, spread
@@ -86,15 +87,23 @@ def split_held_out(
     return piles.put_grouped(f"held/{pile.key}", entries, part, parts)
 
 
-def write_part(bucket: Bucket, piles: Piles, shape: Sequence[int], out: Store) -> HeldOutPart:
+def write_part(
+    bucket: Bucket, piles: Piles, vocabularies: Sequence[Vocabulary], out: Store
+) -> HeldOutPart:
     """The bucket lists entries before candidates, so a candidate with an entry is a repeat."""
     cells, repeats = sort_by_cell(piles.collect(bucket))
     refuse_repeats(cells, repeats & (cells["role"] == Role.HELD_OUT))
     cells = pick(cells, ~repeats & ~np.isnan(cells["value"]))
     absent = cells["role"] == Role.HELD_OUT_ABSENT
-    unknown = cells["index"] >= np.array(shape)
-    index = np.where(unknown, np.int32(-1), cells["index"])
+    past = cells["index"] - np.array([own.totals.info.size for own in vocabularies])
+    index = np.where(unknown := past >= 0, np.int32(-1), cells["index"])
     stored = HeldOutCells(index, cells["value"].astype(np.float64), absent)
+    if unknown.any():
+        starts = np.cumsum([0, *(len(own.beyond) for own in vocabularies[:-1])])
+        used, codes = np.unique((past + starts)[unknown], return_inverse=True)
+        text = pa.concat_arrays([own.beyond for own in vocabularies]).take(used)
+        labels = text.to_numpy(zero_copy_only=False)
+        stored = replace(stored, new_labels=labels, new_codes=codes.astype(np.int32))
     return HeldOutPart(
         checksums=write_arrays(out, f"heldout/{bucket.number}", stored),
         entries=int(np.count_nonzero(~absent)),

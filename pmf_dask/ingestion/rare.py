@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from pmf_dask.errors import InputError
@@ -13,7 +14,7 @@ from pmf_dask.ingestion.entries import sort_by_cell
 from pmf_dask.ingestion.scratch import Bucket, Pile, Piles, get_columns, pick, put_columns
 from pmf_dask.ingestion.vocabulary import ModeTotals, Vocabulary
 from pmf_dask.storage.dataset import Role
-from pmf_dask.storage.labels import Labels, read_labels, write_labels
+from pmf_dask.storage.labels import Labels, label_text, read_labels, write_labels
 from pmf_dask.storage.store import Store
 
 
@@ -60,13 +61,15 @@ def without_rare(
     """Takes the mode's labels from `work`, and writes those that stay to `out`."""
     old, path = vocabularies[mode], f"modes/{mode}/labels"
     kept = get_columns(work, f"kept/{mode}")["kept"].to_numpy(zero_copy_only=False)
-    labels = Labels(read_labels(work, path, old.totals.info).values().filter(kept))
+    every = read_labels(work, path, old.totals.info).values()
+    labels = Labels(every.filter(kept))
+    beyond = pa.concat_arrays([label_text(every.filter(~kept)), old.beyond])
     checksum = write_labels(out, path, labels, old.totals.info.name)
     info = old.totals.info.model_copy(update={"size": len(labels), "checksum": checksum})
     order = np.append(np.argsort(~kept, kind="stable"), np.arange(len(kept), len(old.hashes)))
     moved, hashes = np.argsort(order).astype(np.int32), old.hashes[order]
     totals = ModeTotals(info, int(hashes[: len(labels)].sum()))
-    return Vocabulary(totals, (moved[old.positions[0]], moved[old.positions[1]]), hashes)
+    return Vocabulary(totals, (moved[old.positions[0]], moved[old.positions[1]]), hashes, beyond)
 
 
 def _degrees(

@@ -231,7 +231,7 @@ class Attempt:
             [tally.pile for tally in tallies if tally.held_out] + candidates,
             parts=math.ceil((held + sum(map(len, candidates))) / TASK_ENTRIES),
         )
-        parts = self._run(write_part, buckets_of(split), shape=self.shape, out=self.out)
+        parts = self._with_labels(write_part, buckets_of(split), out=self.out)
         if unknown := sum(part.unknown for part in parts):
             self.notes.append(f"{unknown:,} test cell(s) have a label that the source lacks.")
         return parts, search.weight(sum(len(part.absent) for part in parts)) if search else 1.0

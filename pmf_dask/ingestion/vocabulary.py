@@ -45,9 +45,10 @@ class Vocabulary:
     totals: ModeTotals
     positions: tuple[NDArray[np.int32], NDArray[np.int32]]  # by merged code: training, test
     hashes: Hashes  # by position
+    beyond: pa.Array  # the text of the labels past the size
 
     def __sizeof__(self) -> int:
-        return sum(array.nbytes for array in (*self.positions, self.hashes))
+        return sum(array.nbytes for array in (*self.positions, self.hashes, self.beyond))
 
     def chunk_positions(self, work: Store, mode: int, chunk: Chunk) -> NDArray[np.int32]:
         """The position of each of the chunk's own labels."""
@@ -75,13 +76,14 @@ def build_vocabulary(mode: Mode, chunks: Sequence[Chunk], work: Store, out: Stor
 
     tested = _merge(work, mode.number, [chunk for chunk in chunks if chunk.is_test])
     test_positions = labels.positions(tested) if len(tested) else np.empty(0, np.int32)
+    text = pa.array([], pa.string())
     if len(new := np.flatnonzero(test_positions < 0)):
         text = label_text(tested.take(new))
         order = pc.sort_indices(text).to_numpy()
         test_positions[new[order]] = len(labels) + np.arange(len(new))
         text = labels.as_given(text.take(order))
         hashes = np.append(hashes, hash_labels(text, mode.number))
-    return Vocabulary(totals, (positions, test_positions), hashes)
+    return Vocabulary(totals, (positions, test_positions), hashes, label_text(text))
 
 
 def _merge(

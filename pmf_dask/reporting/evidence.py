@@ -8,7 +8,7 @@ import numpy as np
 
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.predictive import PREDICTIVES
-from pmf_dask.results.signal import signal_at, trained_positions
+from pmf_dask.results.signal import heldout_cells, signal_at, trained_positions
 from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.run import FACTORS, RunReader
 
@@ -45,7 +45,9 @@ def heldout_detail(run: RunReader, data: DatasetReader) -> HeldOutDetail:
         covered[level] = (columns["lower"] <= value) & (value <= columns["upper"])
     squares, by_degree = (columns["mean"] - value) ** 2, []
     for name, positions in zip(run.mode_names, index.T, strict=True):
-        degree = np.where(positions < 0, 0, run.array(f"{FACTORS}/{name}_degree")[positions])
+        degree = np.where(
+            positions < 0, 0, run.array(f"{FACTORS}/{name}_degree")[positions.clip(0)]
+        )
         by_degree.append(
             [
                 DegreeGroup(
@@ -66,7 +68,7 @@ def _sample(run: RunReader, data: DatasetReader) -> list[Array]:
     count, rng, drawn = len(data.manifest.heldout_checksums), np.random.default_rng(0), []
     parts = range(0, count, -(-count // _SAMPLE_PARTS))
     for part in parts:
-        index, value, weight = data.scored_cells(part, run.manifest.absent)
+        index, value, weight = heldout_cells(run, data, part)
         some = rng.permutation(len(value))[: _SAMPLE_CELLS // len(parts)]
         drawn.append((index[some], value[some], weight[some] * len(value) / max(len(some), 1)))
     return list(map(np.concatenate, zip(*drawn, strict=True)))

@@ -19,6 +19,7 @@ from pmf_dask.errors import InputError
 from pmf_dask.ingestion.features import read_features
 from pmf_dask.ingestion.sources import Source
 from pmf_dask.kernels.layout import Array
+from pmf_dask.results.forecast import forecast_numbers, is_time
 from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.labels import Labels, label_text
 from pmf_dask.storage.run import FACTORS, POSTERIOR, RunReader
@@ -83,13 +84,28 @@ def has_side(run: RunReader, mode: int) -> bool:
     return f"{FACTORS}/{run.mode_names[mode]}_feature" in run.manifest.checksums
 
 
+def described_labels(run: RunReader, mode: int) -> pa.Array:
+    """The text of those that only the table of features has. The first has the number -2."""
+    path = f"{FACTORS}/{run.mode_names[mode]}_side"
+    return pa.array(run.array(path).tolist() if path in run.manifest.checksums else [], pa.string())
+
+
 def positions_in(run: RunReader, mode: int, labels: pa.Array | pa.ChunkedArray) -> Array:
-    """Each label's position; -1 if it is unknown, and lower if only its features are known."""
-    positions, path = run.labels[mode].positions(labels), f"{FACTORS}/{run.mode_names[mode]}_side"
-    if path not in run.manifest.checksums:
+    """Each label's position; -1 if it is unknown, and lower if it has features or is forecast."""
+    positions = run.labels[mode].positions(labels)
+    if is_time(run, mode) and len(new := np.flatnonzero(positions < 0)):
+        positions[new] = forecast_numbers(run, mode, labels.take(new))
+    if not len(others := described_labels(run, mode)):
         return positions
-    others = Labels(pa.array(run.array(path).tolist(), pa.string())).positions(labels)
-    return np.where(positions < 0, -2 - others, positions)
+    return np.where(positions < 0, -2 - Labels(others).positions(labels), positions)
+
+
+def with_others(own: Labels, others: pa.Array) -> pa.Array:
+    """A mode's labels and then some others, as the mode's type if they can be, or else as text."""
+    others = own.as_given(label_text(others)) if len(others) else own.values()[:0]
+    if others.type != own.values().type:
+        return pa.concat_arrays([label_text(own.values()), label_text(others)])
+    return pa.concat_arrays([own.values(), others])
 
 
 def side_offsets(run: RunReader, mode: int, numbers: Array) -> Iterator[Array]:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from pmf_dask.kernels.layout import Array, padded
 from pmf_dask.models.predictive import PREDICTIVES, Signal
 from pmf_dask.models.structures.base import Spreads
-from pmf_dask.results.side import has_side, side_offsets
+from pmf_dask.results.forecast import forecast, is_time
+from pmf_dask.results.side import has_side, positions_in, side_offsets
 from pmf_dask.results.structure import structure_in
 from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.run import FACTORS, POSTERIOR, RunReader
@@ -28,11 +30,11 @@ class Draw:
 
 
 def trained_positions(run: RunReader, index: Array) -> Array:
-    """`index`, with -1 also where a row has neither features nor anything that was trained on."""
+    """`index`, with -1 also where a row was not trained on, and has no features or time."""
     index = index.copy()
     if run.manifest.absent == "missing":
         for mode, name in enumerate(run.mode_names):
-            if not has_side(run, mode):
+            if not (has_side(run, mode) or is_time(run, mode)):
                 index[run.array(f"{FACTORS}/{name}_degree")[index[:, mode]] == 0, mode] = -1
     return index
 
@@ -60,6 +62,30 @@ def stream_draws(run: RunReader, positions: list[Array]) -> Iterator[Draw]:
                 [_select(own, (chain, first + draw)) for own in modes],
                 _select(whole, (chain, first + draw)),
             )
+
+
+def stream_described(
+    run: RunReader, positions: list[Array], numbers: list[Array]
+) -> Iterator[Draw]:
+    """The same, for also the rows that have features or are forecast, by their `numbers`.
+
+    What differs among their priors has a line for each, and then one for a row that is just new.
+    """
+    modes = [mode for mode, own in enumerate(numbers) if len(own)]
+    offsets = {m: side_offsets(run, m, numbers[m]) for m in modes if has_side(run, m)}
+    times, wanted = [mode for mode in modes if mode not in offsets], list(positions)
+    for mode in times:
+        wanted[mode] = np.union1d(positions[mode], run.manifest.modes[mode].size - 1)
+    for draw in stream_draws(run, wanted):
+        for mode in times:
+            draw.modes[mode] |= forecast(draw.rows[mode], draw.modes[mode], numbers[mode])
+            draw.rows[mode] = _select(draw.rows[mode], slice(len(positions[mode])))
+        for mode, each in offsets.items():
+            prior, offset = draw.modes[mode], np.pad(next(each), [(0, 1), (0, 0)])
+            prior["prior_mean"] = prior["prior_mean"] + offset[:, : len(prior["prior_mean"])]
+            if "bias_prior_mean" in prior:
+                prior["bias_prior_mean"] = prior["bias_prior_mean"] + offset[:, -1]
+        yield draw
 
 
 def signal_at(run: RunReader, index: Array) -> Signal:
@@ -92,14 +118,26 @@ def signal_by_draw(run: RunReader, index: Array) -> Iterator[Signal]:
 
 def heldout_signal(run: RunReader, data: DatasetReader, part: int) -> tuple[Signal, Array, Array]:
     """The signal, the values and the weights of one part of the held-out cells."""
-    index, value, weight = data.scored_cells(part, run.manifest.absent)
+    index, value, weight = heldout_cells(run, data, part)
     return signal_at(run, trained_positions(run, index)), value, weight
+
+
+def heldout_cells(run: RunReader, data: DatasetReader, part: int) -> tuple[Array, Array, Array]:
+    """Those that are scored, with the run's numbers for the labels that only they have."""
+    index, value, weight = data.scored_cells(part, run.manifest.absent)
+    modes = [mode for mode in range(index.shape[1]) if has_side(run, mode) or is_time(run, mode)]
+    if modes and (cells := data.heldout(part)).new_labels is not None:
+        labels, (_, mode_of) = pa.array(cells.new_labels.tolist()), np.nonzero(index < 0)
+        for mode in modes:
+            own = labels.take(np.asarray(cells.new_codes)[mode_of == mode])
+            index[index[:, mode] < 0, mode] = positions_in(run, mode, own)
+    return index, value, weight
 
 
 class _CellRows:
     """A table of the rows that some cells refer to. Each mode's new rows follow its others.
 
-    A mode's last row is its prior, and those before it that only have features differ in the mean.
+    A mode's last row is its prior. Those before it only have features, or are forecast.
     """
 
     def __init__(self, run: RunReader, index: Array) -> None:
@@ -120,15 +158,7 @@ class _CellRows:
         self.has_new_row = np.flatnonzero((index < 0).any(axis=1))
 
     def draws(self, run: RunReader) -> Iterator[Draw]:
-        described = enumerate(self.described)
-        offsets = {mode: side_offsets(run, mode, rows) for mode, rows in described if len(rows)}
-        for draw in stream_draws(run, self.positions):
-            for mode, each in offsets.items():
-                prior, offset = draw.modes[mode], np.pad(next(each), [(0, 1), (0, 0)])
-                prior["prior_mean"] = prior["prior_mean"] + offset[:, : len(prior["prior_mean"])]
-                if "bias_prior_mean" in prior:
-                    prior["bias_prior_mean"] = prior["bias_prior_mean"] + offset[:, -1]
-            yield draw
+        return stream_described(run, self.positions, self.described)
 
     def squared_scalars(self, draw: Draw) -> dict[str, Any]:
         """By cell, for a scalar NAME that each row multiplies by its NAME_ratio."""
@@ -176,9 +206,11 @@ class _CellRows:
         """The full covariances that there are, and each row's slot among them."""
         dtype = draw.rows[0]["factors"].dtype
         slots = np.full(self.size, -1)
-        stacked = [mode["prior_covariance"][None] for mode in draw.modes]
+        stacked: list[Array] = []
         for mode, (part, new) in enumerate(zip(self.parts, self.priors, strict=True)):
-            slots[new] = mode
+            prior = np.array(draw.modes[mode]["prior_covariance"], ndmin=3)
+            slots[new] = sum(map(len, stacked)) + np.arange(len(prior))
+            stacked.append(prior)
             if "covariance" in draw.rows[mode]:
                 slots[part] = sum(map(len, stacked)) + np.arange(part.stop - part.start)
                 stacked.append(draw.rows[mode]["covariance"])

@@ -12,6 +12,7 @@ import pyarrow as pa
 from pmf_dask.errors import InputError
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.structures.cp import CP
+from pmf_dask.results.side import described_labels, with_others
 from pmf_dask.results.signal import signal_at, trained_positions
 from pmf_dask.results.structure import structure_in, summary_core
 from pmf_dask.serving.summaries import summary_rows
@@ -74,10 +75,14 @@ def features(run: RunReader, mode: int, positions: Array) -> dict[str, Array]:
 
 
 def _tables(run: RunReader, mode: int) -> Iterator[pa.Table]:
-    name, labels = run.mode_names[mode], run.labels[mode].values()
-    degree = run.array(f"{FACTORS}/{name}_degree")
+    """The rows that have only features come last. A fold-in leaves those to its origin."""
+    name, size = run.mode_names[mode], len(run.labels[mode])
+    others = described_labels(run, mode)[: None if run.manifest.state else 0]
+    labels = with_others(run.labels[mode], others)
+    degree = np.pad(run.array(f"{FACTORS}/{name}_degree"), (0, len(others)))
     for rows in row_chunks(range(len(labels))):
-        lists = {name: _column(a) for name, a in features(run, mode, np.asarray(rows)).items()}
+        numbers = np.where((at := np.asarray(rows)) < size, at, size - 2 - at)
+        lists = {name: _column(a) for name, a in features(run, mode, numbers).items()}
         part = slice(rows.start, rows.stop)
         yield pa.table({name: labels[part]} | lists | {"training_entries": degree[part]})
 

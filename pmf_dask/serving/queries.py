@@ -13,6 +13,7 @@ from pmf_dask.ingestion.cells import read_cells
 from pmf_dask.ingestion.sources import Source
 from pmf_dask.kernels.layout import Array
 from pmf_dask.results.predict import typed_labels
+from pmf_dask.results.side import positions_in, with_others
 from pmf_dask.storage.run import RunReader
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ class Queries:
     """Each is a label for every mode but the ranked one."""
 
     labels: pa.Table
-    at: Array  # (queries, order): -1 for a label that the run lacks, and in the ranked mode
+    at: Array  # (queries, order): as `positions_in` gives them, and -1 in the ranked mode
 
 
 def find_queries(
@@ -49,27 +50,31 @@ def find_queries(
     columns = dict(sorted((columns | dict(zip(free, table.columns, strict=True))).items()))
     at = np.full((count, len(run.labels)), -1, np.int32)
     for mode, column in columns.items():
-        at[:, mode] = run.labels[mode].positions(column)
-    if unknown := int((at[:, list(columns)] < 0).any(axis=1).sum()):
+        at[:, mode] = positions_in(run, mode, column)
+    if unknown := int((at[:, list(columns)] == -1).any(axis=1).sum()):
         log.warning("%d of --for are not in the run, and get the prior's list.", unknown)
     order = np.lexsort(at.T[::-1])
     labels = pa.table({run.mode_names[mode]: column for mode, column in columns.items()})
     return Queries(labels.take(order), at[order])
 
 
-def find_candidates(run: RunReader, ranked: int, given: Source | None) -> Array:
-    """Sorted positions."""
+def find_candidates(run: RunReader, ranked: int, given: Source | None) -> tuple[Array, pa.Array]:
+    """Their sorted positions, and their labels. Only those given can lack a row of their own."""
+    own = run.labels[ranked]
     if given is None:
-        return np.arange(len(run.labels[ranked]), dtype=np.int32)
-    found = run.labels[ranked].positions(_distinct(run, [ranked], given).column(0))
-    if not (found >= 0).any():
+        return np.arange(len(own), dtype=np.int32), own.values()
+    labels = _distinct(run, [ranked], given).column(0).combine_chunks()
+    if ((found := positions_in(run, ranked, labels)) == -1).all():
         raise InputError(
             f"--candidates has no {run.mode_names[ranked]} that the run knows. Give a column of "
             "such labels, or choose another --mode."
         )
-    if unknown := int((found < 0).sum()):
+    if unknown := int((found == -1).sum()):
         log.warning("%d of --candidates are not in the run, and are left out.", unknown)
-    return np.unique(found[found >= 0])
+    numbers, places = np.unique(found, return_index=True)
+    others, known = labels.take(places[numbers < -1]), numbers[numbers >= 0]
+    order = np.append(len(own) + np.arange(len(others)), known)
+    return numbers[numbers != -1], with_others(own, others).take(order)
 
 
 def _distinct(run: RunReader, modes: list[int], source: Source) -> pa.Table:
@@ -86,7 +91,9 @@ def _by_mode(run: RunReader, fixed: dict[str, str]) -> dict[int, str]:
 def _fixed_label(run: RunReader, mode: int, text: str) -> pa.Array:
     info, labels = run.manifest.modes[mode], run.labels[mode]
     (cell,) = read_cells(pa.table({info.name: [text]}), [info])
-    (position,) = labels.positions(cell.column(0))
+    (position,) = positions_in(run, mode, cell.column(0))
+    if position < -1:
+        return labels.as_given(cell.column(0))
     if position < 0:
         raise InputError(
             f"--fix {info.name}={text}: the run has no such {info.name}. Give one of its labels, "

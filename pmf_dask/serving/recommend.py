@@ -40,7 +40,7 @@ def recommend_tables(
     """One or more tables of one schema."""
     ranked = 1 if options.mode is None else run.find_mode(options.mode)
     queries = find_queries(run, ranked, options.fix, for_)
-    positions = find_candidates(run, ranked, candidates)
+    positions, names = find_candidates(run, ranked, candidates)
     entries = RunEntries.of(run, dataset_of(run, options.dataset))
     ranker: Thompson | Shortlisting = Thompson(run, ranked, positions, options.seed)
     if options.score != "thompson":
@@ -57,7 +57,7 @@ def recommend_tables(
     found = map_in_order(client, partial(_lists, ranker, entries, options.top), blocks)
     for start, picks in zip(starts, found, strict=True):
         query, place = np.nonzero(picks.score > -np.inf)
-        labels = run.labels[ranked].values().take(positions[picks.candidate[query, place]])
+        labels = names.take(picks.candidate[query, place])
         table = queries.labels.take(start + query).append_column(run.mode_names[ranked], labels)
         table = table.append_column("position", pa.array(place + 1))
         yield table.append_column("score", pa.array(picks.score[query, place]))

@@ -14,7 +14,7 @@ from pmf_dask.kernels.layout import Array
 from pmf_dask.models.protocol import Rows
 from pmf_dask.models.structures.base import Whole
 from pmf_dask.models.structures.tucker import CORE, CORE_VARIANCE
-from pmf_dask.results.signal import Draw, stream_draws, trained_positions
+from pmf_dask.results.signal import Draw, stream_described, trained_positions
 from pmf_dask.results.structure import structure_in
 from pmf_dask.serving.ranking import Picks, best_unseen, expected_values, product_of, signal_tile
 from pmf_dask.storage.run import RunReader
@@ -32,7 +32,7 @@ class Thompson:
     def best(self, queries: Array, seen: sparse.csr_array, top: int) -> Picks:
         manifest, top = self.run.manifest, min(top, len(self.candidates))
         picks = Picks(np.empty((len(queries), top), np.int32), np.empty((len(queries), top)))
-        rng = np.random.default_rng([self.seed, *(queries[0] + 1)])
+        rng = np.random.default_rng([self.seed, *(queries[0] + 1).astype(np.uint32)])
         count = manifest.chains * manifest.draws if manifest.sampled else _VARIATIONAL_DRAWS
         choice = rng.integers(count, size=len(queries))
         for number, (draw, laws) in enumerate(self._draws(queries)):
@@ -53,11 +53,12 @@ class Thompson:
         wanted = list(trained_positions(self.run, queries).T)
         wanted[self.ranked] = trained_positions(self.run, cells)[:, self.ranked]
         positions = [np.unique(own[own >= 0]) for own in wanted]
+        numbers = [np.unique(own[own < -1]) for own in wanted]
         lines = [
-            np.where(own >= 0, np.searchsorted(distinct, own), len(distinct))
-            for own, distinct in zip(wanted, positions, strict=True)
+            np.where(own >= 0, np.searchsorted(known, own), len(known) + np.searchsorted(new, own))
+            for own, known, new in zip(wanted, positions, numbers, strict=True)
         ]
-        for draw in stream_draws(self.run, positions):
+        for draw in stream_described(self.run, positions, numbers):
             laws = list(map(_RowLaw, draw.rows, draw.modes, lines))
             yield from [(draw, laws)] * (1 if self.run.manifest.sampled else _VARIATIONAL_DRAWS)
 
@@ -66,11 +67,11 @@ class _RowLaw:
     """Rows given a draw: fixed for a sampler, from q for VB, and from the prior for a new one."""
 
     def __init__(self, rows: Rows, prior: dict[str, Any], lines: Array) -> None:
-        self._lines, self._root = lines, None
+        self._lines, self._root, self._new = lines, None, len(np.atleast_2d(prior["prior_mean"]))
         self._mean: Rows = {}
         self._variance: Rows = {}
         for side in (side for side in ("", "opposing_") if f"{side}factors" in rows):
-            spread = np.diag(prior[f"{side}prior_covariance"])
+            spread = np.einsum("...kk->...k", prior[f"{side}prior_covariance"])
             self._add(f"{side}factors", rows, f"{side}variance", prior[f"{side}prior_mean"], spread)
         if "bias" in rows:
             mean, spread = (prior.get(f"bias_prior_{part}", 0.0) for part in ("mean", "variance"))
@@ -79,14 +80,18 @@ class _RowLaw:
             "bias" not in rows and prior["prior_mean"].all() and self._mean["factors"].min() >= 0
         )
         if "covariance" in rows:
-            covariance = np.concatenate([rows["covariance"], prior["prior_covariance"][None]])
+            covariance = self._joined(rows["covariance"], prior["prior_covariance"])
             values, vectors = np.linalg.eigh(covariance)  # pruned components make it singular
             self._root = vectors * np.sqrt(np.maximum(values, 0))[:, None]
 
     def _add(self, name: str, rows: Rows, variance: str, prior_mean: Any, spread: Any) -> None:
         own = rows.get(variance, np.zeros_like(rows[name]))
-        self._mean[name] = np.concatenate([rows[name], [prior_mean]], dtype=own.dtype)
-        self._variance[name] = np.concatenate([own, [spread]], dtype=own.dtype)
+        self._mean[name] = self._joined(rows[name], prior_mean)
+        self._variance[name] = self._joined(own, spread)
+
+    def _joined(self, lines: Array, of_new: Any) -> Array:
+        new = np.broadcast_to(of_new, (self._new, *lines.shape[1:]))
+        return np.concatenate([lines, new], dtype=lines.dtype)
 
     def sample(self, which: Any, rng: np.random.Generator) -> Rows:
         lines, drawn = self._lines[which], {}

@@ -58,6 +58,8 @@ class HeldOutCells:
     index: NDArray[np.int32]  # (cells, order); -1 for a label that only the test source has
     value: NDArray[np.float64]
     absent: NDArray[np.bool_]  # a sampled absent cell
+    new_labels: NDArray[Any] | None = None  # the text of those that only the test source has
+    new_codes: NDArray[np.int32] | None = None  # which of them each -1 of `index` is, in turn
 
 
 @dataclass(frozen=True)

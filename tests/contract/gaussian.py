@@ -170,7 +170,7 @@ class GaussianOracle:
     def stages(self, step, shared, sums, rng):
         """The global values after each block of a step but the last."""
         update = getattr(step.conclude, "__self__", None)
-        if isinstance(update, ModeUpdate) and update.method == "vb":
+        if isinstance(update, ModeUpdate) and update.method == "vb" and "records" not in sums:
             yield (shared := update.absorb(shared, sums))
             yield (shared := update.move_intercept(shared, rng))
             yield update.move_noise(shared, rng)
@@ -281,8 +281,8 @@ class GaussianOracle:
         )
         root = np.linalg.cholesky(np.linalg.inv(mass * precision))
         mean = q["mean"] + (root @ rng.normal(size=(count, size, 1)))[..., 0]
-        ratio = _log_wishart(precision, degrees, np.eye(size) / prior.inverse_scale)
-        ratio -= _log_wishart(precision, degrees + rows, scale)
+        ratio = log_wishart(precision, degrees, np.eye(size) / prior.inverse_scale)
+        ratio -= log_wishart(precision, degrees + rows, scale)
         ratio += log_normal(mean[:, None], np.zeros(size), weight * precision)
         return (
             mean,
@@ -358,7 +358,7 @@ def normal_rows(mean, precision, count, rng):
     return mean + rng.normal(size=(count, len(mean))) @ root.T
 
 
-def _log_wishart(x, degrees, scale):
+def log_wishart(x, degrees, scale):
     size = len(scale)
     density = (degrees - size - 1) * np.linalg.slogdet(x)[1] - (np.linalg.inv(scale) * x).sum(
         (1, 2)

@@ -3,6 +3,7 @@
 from tests.contract.gaussian import GaussianOracle
 from tests.contract.noise import BinaryOracle, MixtureOracle, OutlierOracle
 from tests.contract.rows import ScaledOracle, SideOracle, WeightedOracle
+from tests.contract.walk import WalkOracle
 
 ORACLES = {
     "bpmf": GaussianOracle,
@@ -19,5 +20,6 @@ ORACLES = {
     **dict.fromkeys(["l1-pca", "robust-fa-t", "robust-fa-laplace"], MixtureOracle),
     **dict.fromkeys(["brpca", "vb-rpca", "sb-rpca", "robust-cp"], OutlierOracle),
     **dict.fromkeys(["logistic-mf", "probit-mf"], BinaryOracle),
+    "bayesian-cp": WalkOracle,
     "weighted-mf": WeightedOracle,
 }

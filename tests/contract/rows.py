@@ -31,7 +31,7 @@ class ScaledOracle(GaussianOracle):
         state["scale"] = {m: rng.gamma(5, 1 / 5, self.spec.shape[m]) for m in self._scaled}
         for placed in self.priors:
             for mode in set(placed.modes) & set(self._scaled):
-                rows, mean = _rows_of(state, placed, mode), state["priors"][placed.name][0]
+                rows, mean = rows_of(state, placed, mode), state["priors"][placed.name][0]
                 rows[:] = mean + (rows - mean) / np.sqrt(state["scale"][mode])[:, None]
         return state
 
@@ -89,7 +89,7 @@ class ScaledOracle(GaussianOracle):
     def _log_rows(self, state, placed, mean, precision):
         if placed.modes[0] not in self._scaled:
             return super()._log_rows(state, placed, mean, precision)
-        rows, scale = _rows_of(state, placed, placed.modes[0]), state["scale"][placed.modes[0]]
+        rows, scale = rows_of(state, placed, placed.modes[0]), state["scale"][placed.modes[0]]
         standard = (rows - mean[..., None, :]) * np.sqrt(scale)[..., None]
         return (
             log_normal(standard, 0 * mean, precision) + rows.shape[-1] * np.log(scale).sum(-1) / 2
@@ -130,7 +130,7 @@ class SideOracle(GaussianOracle):
         for placed in self._described:
             (mean, precision), ridge = state["priors"][placed.name], rng.gamma(5, 1 / 5)
             weights = normal_rows(0 * mean, ridge * precision, features.shape[1], rng)
-            _rows_of(state, placed, self.mode)[:] += features @ weights
+            rows_of(state, placed, self.mode)[:] += features @ weights
             state["side"][placed.name] = weights, ridge
         return state
 
@@ -159,7 +159,7 @@ class SideOracle(GaussianOracle):
                 state["side"][placed.name],
                 state["priors"][placed.name],
             )
-            own = _rows_of(state, placed, self.mode) - mean - self._features() @ weights
+            own = rows_of(state, placed, self.mode) - mean - self._features() @ weights
             found += [np.log(ridge), np.tanh(weights[-1, 0]), np.vdot(own @ precision, own)]
             found += [ridge * np.vdot(weights @ precision, weights)]
         return found
@@ -206,12 +206,12 @@ class SideOracle(GaussianOracle):
         if placed not in self._described:
             return super()._log_rows(state, placed, mean, precision)
         offsets = self._features() @ state["side"][placed.name][0]
-        return log_normal(_rows_of(state, placed, self.mode) - offsets, mean, precision)
+        return log_normal(rows_of(state, placed, self.mode) - offsets, mean, precision)
 
 
 def log_gaussian(residual, precision):
     return (np.log(precision / (2 * np.pi)) - precision * residual**2) / 2
 
 
-def _rows_of(state, placed, mode):
+def rows_of(state, placed, mode):
     return state["bias"][mode][..., None] if placed.on_bias else state["factors"][mode]

@@ -88,7 +88,9 @@ def test_joint_distribution_under_another_likelihood(preset, likelihood, family)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["bpmf", "poisson-nmf"])
-def test_joint_distribution_catches_a_planted_bug(preset):
+@pytest.mark.parametrize(
+    ("preset", "chains"), [("bpmf", 1500), ("poisson-nmf", 1500), ("bayesian-cp", 200)]
+)
+def test_joint_distribution_catches_a_planted_bug(preset, chains):
     oracle, cells = tiny_problem(preset)
-    assert joint_distribution_z(oracle, oracle.with_a_bug(), SHAPE, cells) > FAILING_Z
+    assert joint_distribution_z(oracle, oracle.with_a_bug(), SHAPE, cells, chains) > FAILING_Z

@@ -206,7 +206,7 @@ def test_factor_analysis_finds_each_features_noise(fit):
     [
         (noisy(MATRIX, missing=0.1), {"model": "vbmf-analytic"}, "every cell.*--model vbmf"),
         (noisy(MATRIX, missing=0.1), {"model": "ppca", "method": "closed-form"}, "--method em"),
-        (MATRIX.reshape(6, 10, 25), {"model": "bpca"}, "3 modes.*sparse-bmc"),
+        (MATRIX.reshape(6, 10, 25), {"model": "bpca"}, "3 modes.*ard-cp"),
         (MATRIX, {"model": "pca", "set": {"samples": "rows"}}, "samples.*row"),
         (MATRIX, {"model": "robust-fa-t", "absent": "zero"}, "latent.*--model factor-analysis"),
         (MATRIX, {"model": "weighted-mf"}, "--weight COLUMN"),

@@ -49,6 +49,35 @@ def test_rows_known_only_by_their_features_are_predicted(fit, planted, method):
     assert run.to_datatree()["factors/item_feature"].values.tolist() == list("abcd")
 
 
+@pytest.mark.parametrize("method", ["gibbs", "vb"])
+def test_such_rows_are_scored_listed_and_exported(fit, client, planted, tmp_path, method):
+    ratings, cold, table = planted
+    test = pd.concat([cold, cold[:9].assign(user=99), cold[:1].assign(item=5)])
+    data = pmf.ingest(ratings, tmp_path / "data", test=test, client=client)
+    options = {"method": method, "rank": 4, "sweeps": 60, "chains": 1}
+    run = fit(data, model="side-mf", side={"item": table}, **options)
+    errors = run.predict(test)["mean"].to_numpy() - test["rating"]
+    assert run.summary()["heldout"]["rmse"] == pytest.approx(rms(errors))
+
+    found = run.predict(cold).assign(signal=cold["signal"].to_numpy())
+    best = found.sort_values(["user", "mean"], ascending=[True, False]).groupby("user").head(2)
+    lists = run.recommend(top=2, candidates=table[KNOWN:][["item"]])
+    assert lists["item"].tolist() == best["item"].tolist()
+    np.testing.assert_allclose(lists["score"], best["mean"])
+    for asked in ({"candidates": table[KNOWN - 2 :]}, {"mode": "user", "for_": table[KNOWN:]}):
+        drawn = run.recommend(top=2, score="thompson", **asked).merge(found)
+        assert 0.5 < rms((drawn["score"] - drawn["mean"]) / drawn["signal_sd"]) < 2
+        assert drawn["signal"].mean() > found["signal"].mean() + 0.5 * found["signal"].std()
+
+    pmf.export(run, tmp_path / "export")
+    users, items = (
+        pd.read_parquet(tmp_path / f"export/{mode}.parquet") for mode in ("user", "item")
+    )
+    items = items[items["training_entries"] == 0].sort_values("item")
+    products = np.stack(users["features"]) @ np.stack(items["features"]).T
+    assert rms(products.ravel() - found["mean"]) < 0.05 * found["mean"].std()
+
+
 def test_the_flag_reads_a_file_whose_content_names_the_run(client, planted, tmp_path):
     ratings, _, table = planted
     data, file = pmf.ingest(ratings, tmp_path / "data", client=client), tmp_path / "items.csv"

@@ -254,6 +254,13 @@ PRESETS = {
         partial(gaussian.binary, law=Probit()),
         not_zero=(EACH_ZERO, "ztp-cp"),
     ),
+    "bayesian-cp": _quadratic(
+        "bpmf; with --set time=MODE, that mode's rows follow a random walk, and are forecast",
+        ("gibbs", "vb"),
+        gaussian.bayesian_cp,
+        ("biases", "confidence", "dtype", "noise_sd", "time"),
+        weighs=True,
+    ),
     "ard-cp": _cp(
         "Gaussian noise; finds a tensor's components, and how many there are",
         "vb",

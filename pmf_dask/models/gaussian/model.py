@@ -110,12 +110,8 @@ class GaussianModel(Reporting):
         spec, phase = self.spec, self._phase(number)
         method, learn, starting = phase
         steps: list[Step] = []
-        if (
-            method == "vb"
-            and learn
-            and number > 1
-            and not (spec.stochastic or spec.flat or spec.network)
-        ):
+        keeps_basis = spec.stochastic or spec.flat or spec.network or spec.time is not None
+        if method == "vb" and learn and number > 1 and not keeps_basis:
             steps += rotation_steps(spec)
         if method not in ("gibbs", "vb") and number == spec.warmup + 1:
             steps += start.point_steps(spec)
@@ -124,7 +120,8 @@ class GaussianModel(Reporting):
         passes = [(mode, Batch()) for mode in spec.order]
         if spec.stochastic:
             passes = spec.stochastic.passes(number, spec.modes)
-        steps += [ModeUpdate(spec, m, method, learn, batch, starting).step for m, batch in passes]
+        for mode, batch in passes:
+            steps += self.update_steps(ModeUpdate(spec, mode, method, learn, batch, starting))
         if learn and isinstance(spec.law, LearnedLaw) and number % spec.law.period == 0:
             steps.append(learning_step(spec, spec.law, method))
         if spec.method != "gibbs":
@@ -134,6 +131,9 @@ class GaussianModel(Reporting):
     def before_rows(self, number: int, phase: Phase) -> list[Step]:
         """Global solves."""
         return [step for own in self.spec.designs.values() for step in own.steps(phase.method)]
+
+    def update_steps(self, update: ModeUpdate) -> list[Step]:
+        return [update.step]
 
     def inherit(self, old: Shared) -> list[Step]:
         spec = self.spec
@@ -146,7 +146,8 @@ class GaussianModel(Reporting):
         steps: list[Step] = [*start.moment_steps(spec), GlobalStep(take_over)]
         if method == "gibbs":  # over-relaxation would swing new rows about their random start
             plain = replace(spec, relaxation=0.0)
-            steps += [ModeUpdate(plain, mode, method, False).step for mode in spec.order]
+            for mode in spec.order:
+                steps += self.update_steps(ModeUpdate(plain, mode, method, False))
         return steps
 
     def fold_in(self, mode: int) -> list[Step]:

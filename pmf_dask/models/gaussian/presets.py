@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from pmf_dask.errors import InputError
 from pmf_dask.models.gaussian.constrained import Pattern, PatternPrior
 from pmf_dask.models.gaussian.defaults import Priors, base_spec
@@ -26,6 +28,7 @@ from pmf_dask.models.gaussian.regrouping import RegroupingModel
 from pmf_dask.models.gaussian.scales import RowScales
 from pmf_dask.models.gaussian.shrinkage import MultiplicativeGamma
 from pmf_dask.models.gaussian.side import Features, Regression
+from pmf_dask.models.gaussian.walk import RandomWalk, WalkModel
 from pmf_dask.models.protocol import DataFacts
 from pmf_dask.models.request import Request
 from pmf_dask.models.zeros import with_zeros
@@ -158,6 +161,17 @@ def regrouping(
     build: Callable[[Request, DataFacts], GaussianModel], request: Request, facts: DataFacts
 ) -> GaussianModel:
     return RegroupingModel(build(request.with_settings(biases=False), facts).spec)
+
+
+def bayesian_cp(request: Request, facts: DataFacts) -> GaussianModel:
+    """`bpmf`, where a mode of time has a random walk in place of each of its priors."""
+    spec, time = base_spec(bpmf, request, facts), request.time
+    if time is None:
+        return GaussianModel(spec)
+    times = request.side[time][:, 0] if time in request.side else np.arange(facts.shape[time])
+    walk = RandomWalk(np.diff(times), NormalWishart(WISHART_INVERSE_SCALE))
+    priors = tuple(replace(p, prior=walk) if p.modes == (time,) else p for p in spec.priors)
+    return WalkModel(replace(spec, priors=priors, time=time))
 
 
 def side_mf(request: Request, facts: DataFacts) -> GaussianModel:

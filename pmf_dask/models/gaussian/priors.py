@@ -25,7 +25,7 @@ class Moments(NamedTuple):
     mass: float  # Σ1
     first: Array  # Σ⟨u⟩
     second: Array  # Σ⟨uuᵀ⟩
-    side: Sums  # what a side prior needs besides
+    side: Sums  # what a side prior or a random walk needs besides
 
     def summary(self) -> tuple[Array, Array]:
         """Their mean and covariance."""
@@ -260,7 +260,7 @@ class PlacedPrior:
     def moments(self, shared: Shared, rank: int) -> Moments:
         at, sums = self.coordinates(rank), [shared[f"mode {mode}"] for mode in self.modes]
         parts = {"cross": (slice(None), at), "own_first": at}
-        parts |= {"own_second": (at, at), "weight_second": (at, at)}
+        parts |= dict.fromkeys(["own_second", "weight_second", "steps", "opening"], (at, at))
         return Moments(
             sum(int(mode["rows"]) for mode in sums),
             sum(float(mode["mass"]) for mode in sums),

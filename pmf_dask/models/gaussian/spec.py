@@ -60,6 +60,7 @@ class GaussianSpec:
     scales: RowScales | None = None
     designs: dict[int, Design] = field(default_factory=dict)  # by mode, for side priors
     samples: int | None = None  # for PCA, the mode of samples; the other holds the features
+    time: int | None = None  # the mode whose rows follow a random walk
     point_modes: tuple[int, ...] = ()  # VB keeps only their means
     flat: bool = False  # the priors hold through the warm-up, and are first updated at its end
     warmup_method: str = "vb"  # of a point method
@@ -91,8 +92,9 @@ class GaussianSpec:
 
     @property
     def order(self) -> list[int]:
-        """Of the modes' updates."""
-        return list(self.modes) if self.samples is None else [self.samples, self.features]
+        """Of the modes' updates. Time leads, since a warm start's new rows are mostly of it."""
+        first = self.time if self.samples is None else self.samples
+        return sorted(self.modes, key=lambda mode: mode != first)
 
     @property
     def is_general(self) -> bool:

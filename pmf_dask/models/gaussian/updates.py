@@ -47,10 +47,10 @@ class ModeUpdate:
     def prepare(self, shared: Shared, key: np.uint64) -> EntryUpdate:
         return for_structure(self._of_cp(shared, key), self.spec, self.mode, shared, self.method)
 
-    def _of_cp(self, shared: Shared, key: np.uint64) -> EntryUpdate:
+    def problem(self, shared: Shared, key: np.uint64, zeros: ZeroRow) -> RowProblem:
         spec, size, noise = self.spec, self.spec.unknowns(self.mode), shared["noise"]["mean"]
-        (precision, shift), zeros = self._prior(shared), self._zero_row(shared)
-        problem = RowProblem(
+        precision, shift = self._prior(shared)
+        return RowProblem(
             precision=(precision + noise * zeros.gram)[:size, :size],
             shift=(shift + noise * zeros.linear)[:size],
             rank=self.width,
@@ -61,9 +61,15 @@ class ModeUpdate:
             key=key if self.method == "gibbs" else None,
             relaxation=spec.relaxation,
         )
-        variational = self.method == "vb"
+
+    def _of_cp(self, shared: Shared, key: np.uint64) -> EntryUpdate:
+        spec, size, noise = self.spec, self.spec.unknowns(self.mode), shared["noise"]["mean"]
+        zeros, variational = self._zero_row(shared), self.method == "vb"
+        problem = self.problem(shared, key, zeros)
         if spec.nonnegative:
-            return NonnegativeUpdate(problem, variational, self.method, -shift[:size])
+            return NonnegativeUpdate(
+                problem, variational, self.method, -self._prior(shared)[1][:size]
+            )
         if self._blends:
             return BlendedUpdate(
                 problem, variational, self.batch, as_record(*self._all_cells(shared))
@@ -78,7 +84,7 @@ class ModeUpdate:
             Observer(self.mode, spec.features, self.method, shared, key),
             self.law,
             self.learn,
-            prior_precision=precision[:size, :size],
+            prior_precision=self._prior(shared)[0][:size, :size],
             side_weights=design.weights(shared, states) if design else np.empty(0),
             base_energy=noise * zeros.squares + sum(state["mean_energy"] for state in states),
         )
