@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -76,16 +76,34 @@ def sum_rows(entries: Entries, table: Table, problem: RowProblem, exact: bool = 
     records = np.zeros((len(entries.indptr) - 1, record_size(problem.rank)), working)
     scalars = float(problem.intercept), float(problem.absent_weight)
     gaussian_rows.sum_rows(entries, table, *scalars, _scratch(problem.rank, working)[0], records)
-    return records.astype(np.float64, copy=False)
+    records = records.astype(np.float64, copy=False)
+    if working != _FLOAT64 and len(doubtful := _doubted(records, table, problem)):
+        records[doubtful] = sum_rows(entries, table, problem, exact=True)[doubtful]
+    return records
 
 
 def solve_rows(
     records: Array, first: int, position: int, table: Table, problem: RowProblem
 ) -> Array:
     """Like `update_rows`, from the rows' records."""
+    return _update(
+        _no_entries(table), records, range(len(records)), first, position, table, problem
+    )
+
+
+def _doubted(records: Array, table: Table, problem: RowProblem) -> Array:
+    """The records that float32 is not trusted with, as a trial solve into spare rows shows."""
+    count, width, dtype = len(records), table.mean.shape[1], table.mean.dtype
+    variances = width if table.spread.shape[1] == width else 0
+    shapes = (count, width), (count, variances), count, count, 0
+    spare = Table(*(np.empty(shape, dtype) for shape in shapes))
+    trial, rows = replace(problem, key=None, shifts=None), np.arange(count, dtype="i4")
+    return _attempt(_no_entries(table), records, rows, 0, 0, spare, trial, dtype, np.zeros((1, 4)))
+
+
+def _no_entries(table: Table) -> Entries:
     nothing = np.empty(0, table.mean.dtype)
-    entries = Entries(np.empty(0, np.int64), np.empty((0, 1), np.int32), nothing, nothing)
-    return _update(entries, records, range(len(records)), first, position, table, problem)
+    return Entries(np.empty(0, np.int64), np.empty((0, 1), np.int32), nothing, nothing)
 
 
 def _update(
@@ -99,24 +117,32 @@ def _update(
 ) -> Array:
     rows = np.arange(chosen.start, chosen.stop, chosen.step, dtype="i4")
     totals = np.zeros((chosen.stop if problem.by_row else 1, 4))
-    working = table.mean.dtype
-    while len(rows):
-        doubtful = np.empty_like(rows)
-        doubts = gaussian_rows.update(
-            entries,
-            records,
-            rows,
-            first,
-            position,
-            table,
-            _conditional(problem, working),
-            *_scratch(problem.rank, working),
-            working != _FLOAT64,
-            doubtful,
-            totals,
-        )
-        rows, working = doubtful[:doubts], _FLOAT64
+    for working in (table.mean.dtype, _FLOAT64):
+        if len(rows):
+            rows = _attempt(
+                entries, records, rows, first, position, table, problem, working, totals
+            )
     return totals if problem.by_row else totals[0]
+
+
+def _attempt(
+    entries: Entries,
+    records: Array,
+    rows: Array,
+    first: int,
+    position: int,
+    table: Table,
+    problem: RowProblem,
+    working: np.dtype[Any],
+    totals: Array,
+) -> Array:
+    """Returns the rows that it left, because they need more precision than `working`."""
+    given, scratch = _conditional(problem, working), _scratch(problem.rank, working)
+    guarded, doubtful = working != _FLOAT64, np.empty_like(rows)
+    doubts = gaussian_rows.update(
+        entries, records, rows, first, position, table, given, *scratch, guarded, doubtful, totals
+    )
+    return doubtful[:doubts]
 
 
 def _system_shape(rank: int) -> tuple[int, int]:

@@ -176,6 +176,22 @@ def test_float32_stays_within_a_sliver_of_the_posterior_sd(degrees, noise_precis
     assert totals[0] == pytest.approx(expected[0], rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("difference", "noise_sd"), [(1e-4, 0.1), (1.0, 1e-3)], ids=["collinear", "precise"]
+)
+def test_pieces_that_float32_is_not_trusted_with_are_summed_again(difference, noise_sd):
+    entries, table, problem = make_case([40_000], rank=8, dtype="f4")
+    table.mean[:, 1] = table.mean[:, 0] + difference * table.mean[:, 1]
+    signal = table.mean[entries.others[:, 0]].sum(axis=1) / 3 + table.bias[entries.others[:, 0]]
+    entries = entries._replace(value=signal + entries.value * np.float32(noise_sd))
+    problem = replace(problem, noise_precision=noise_sd**-2)
+    rows, sds, _, expected = twin(entries, table, problem)
+    pieces = sum_rows(entries._replace(indptr=np.arange(5) * 10_000), table, problem)
+    totals = solve_rows(pieces.sum(axis=0, keepdims=True), OTHERS, POSITION, table, problem)
+    assert np.abs((updated_rows(table, problem) - rows) / sds).max() < 0.2
+    assert totals[0] == pytest.approx(expected[0], rel=1e-3)
+
+
 def test_a_row_does_not_depend_on_the_rows_beside_it():
     entries, table, problem = make_case([4, 70, 0, 9] * 5, rank=12, method="relaxed", dtype="f4")
     alone = Table(*(array.copy() for array in table))
