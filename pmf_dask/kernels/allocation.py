@@ -16,10 +16,10 @@ from pmf_dask.kernels.lines import (
     Width,
     add_to_row,
     cumulative,
+    dot_products,
     lanes_below,
     load_line,
     plus_multiple,
-    products,
     store_line,
     times,
     width_of,
@@ -40,7 +40,6 @@ from pmf_dask.kernels.vectors import (
     store,
     swap_float_mode,
     total,
-    totals,
 )
 
 BATCH = 256  # entries summed in working precision before the sums move into float64
@@ -216,18 +215,7 @@ def _eight_values(u: Any, view: _View, at: int, width: Width) -> tuple[Any, Eigh
     rows, h = view.table.rows, _eight_rows(view.places, at)
     for ahead in range(LANES):
         _prefetch_row(rows, peek(view.places, at + AHEAD + ahead), width)
-    return totals(
-        (
-            products(u, load_line(rows, h[0], width)),
-            products(u, load_line(rows, h[1], width)),
-            products(u, load_line(rows, h[2], width)),
-            products(u, load_line(rows, h[3], width)),
-            products(u, load_line(rows, h[4], width)),
-            products(u, load_line(rows, h[5], width)),
-            products(u, load_line(rows, h[6], width)),
-            products(u, load_line(rows, h[7], width)),
-        )
-    ), h
+    return dot_products(u, rows, h), h
 
 
 @inlined
@@ -269,8 +257,11 @@ def _expect(
             u, partial = load_line(own.rows, row, width), zero_line(counts, width)
             for slot in range(0, size, LANES):
                 f, at = _eight_values(u, view, start + slot, width)
-                store(values, slot, f)
                 store(ratios, 0, _eight_counts(view, start + slot, size - slot) / f)
+                store(values, slot, f)
+                if scored:
+                    for n in range(LANES):
+                        prefetch(view.table.scale, at[n])
                 for n in range(LANES):
                     h = load_line(view.table.rows, at[n], width)
                     partial = plus_multiple(partial, peek(ratios, n), h)

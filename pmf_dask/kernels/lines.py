@@ -8,18 +8,19 @@ register, or to several narrower ones with the same arithmetic.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from pmf_dask.kernels.vectors import LANES, Vector, call, shuffle
 
 Width = tuple[bool, ...]
 _I32 = ir.IntType(32)
-_FUSED = ["contract"]
 
 
 def width_of(rows: Any) -> Width:
@@ -154,23 +155,35 @@ def plus_multiple(_: Any, line: Any, factor: Any, other: Any) -> Any:
 
 
 @intrinsic
-def products(_: Any, left: Any, right: Any) -> Any:
-    """A vector of eight lanes whose total is the lines' dot product."""
+def dot_products(_: Any, line: Any, array: Any, rows: Any) -> Any:
+    """A vector with the product of a line and each of eight rows."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        sums: dict[int, Any] = {}  # by the number of lanes
+        own, sums = line.pieces(builder, args[0]), []
+        for row in cgutils.unpack_tuple(builder, args[2]):
+            addresses = line.addresses(context, builder, array, args[1], row)
+            others = [builder.load(address, align=4) for address in addresses]
+            total = builder.fmul(own[0], others[0])
+            for a, b in zip(own[1:], others[1:], strict=True):
+                if a.type == total.type:
+                    total = _times_plus(builder, a, b, total)
+                else:
+                    zeros = ir.Constant(a.type, None)
+                    last = shuffle(builder, builder.fmul(a, b), zeros, list(range(2 * LANES)))
+                    total = builder.fadd(total, last)
+            sums.append(total)
+        size = sums[0].type.count
+        for step in (1, 2, 4):  # halve the vectors, and the lanes that each row has in them
+            low = [lane - step + size if lane & step else lane for lane in range(size)]
+            high = [lane + size if lane & step else lane + step for lane in range(size)]
+            sums = [
+                builder.fadd(shuffle(builder, *pair, low), shuffle(builder, *pair, high))
+                for pair in zip(sums[::2], sums[1::2], strict=True)
+            ]
+        halves = (_lanes(builder, sums[0], range(at, at + LANES)) for at in range(0, size, LANES))
+        return reduce(builder.fadd, halves)
 
-        def add(term: Any) -> None:
-            size = term.type.count
-            sums[size] = builder.fadd(sums[size], term, flags=_FUSED) if size in sums else term
-
-        for a, b in zip(*(left.pieces(builder, line) for line in args), strict=True):
-            add(builder.fmul(a, b, flags=_FUSED))
-        for first in (0, LANES) if 2 * LANES in sums else ():
-            add(_lanes(builder, sums[2 * LANES], range(first, first + LANES)))
-        return sums[LANES]
-
-    return Vector(left.dtype)(left, left), emit
+    return Vector(line.dtype)(line, array, types.UniTuple(types.intp, LANES)), emit
 
 
 @intrinsic
