@@ -71,15 +71,15 @@ def _gamma_moments(
             poke(mean, at + k, size), poke(variance, at + k, size * peek(scale, own + k))
 
 
-def below_largest(logs: Array, least: float, dtype: Any) -> tuple[Array, Array]:
-    """Each row less its largest value, and that value, which is taken to be at least `least`."""
+def below_largest(logs: Array, least: float, floor: float, dtype: Any) -> tuple[Array, Array]:
+    """Each row less its largest value, down to `floor`; and that value, down to `least`."""
     out, largest = np.empty(logs.shape, dtype), np.empty(len(logs))
-    _below_largest(np.ascontiguousarray(logs), least, out, largest)
+    _below_largest(np.ascontiguousarray(logs), least, floor, out, largest)
     return out, largest
 
 
 @kernel
-def _below_largest(logs: Array, least: float, out: Array, largest: Array) -> None:
+def _below_largest(logs: Array, least: float, floor: float, out: Array, largest: Array) -> None:
     rank, lanes = logs.shape[1], logs.shape[1] & -LANES
     for row in range(len(logs)):
         at, tops = row * rank, like(logs, least)
@@ -89,5 +89,5 @@ def _below_largest(logs: Array, least: float, out: Array, largest: Array) -> Non
         for k in range(lanes, rank):
             top = max(top, peek(logs, at + k))
         for k in range(rank):
-            poke(out, at + k, peek(logs, at + k) - top)
+            poke(out, at + k, max(peek(logs, at + k) - top, floor))
         poke(largest, row, top)

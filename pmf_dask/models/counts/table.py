@@ -44,10 +44,13 @@ def store_law(own: Rows, law: Law, order: int) -> Sums:
     """Write the rows, and return their moments."""
     rank, logs = law.mean.shape[1], law.log_typical
     dtype = own["typical"].dtype
+    floor = math.log(floor_of(dtype.name, order))
     if "scale" in own:
-        logs, largest = below_largest(logs, math.log(floor_of("float64", order)), dtype)
+        logs, largest = below_largest(logs, math.log(floor_of("float64", order)), floor, dtype)
         own["scale"][:] = np.exp(largest)
-    np.maximum(np.exp(logs, dtype=dtype), floor_of(dtype.name, order), out=own["typical"][:, :rank])
+    else:
+        logs = np.maximum(logs, floor, dtype=dtype)
+    np.exp(logs, out=own["typical"][:, :rank])
     own["mean"][:, :rank] = law.mean
     if "variance" in own:
         own["variance"][:] = law.variance

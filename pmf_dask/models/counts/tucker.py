@@ -27,6 +27,7 @@ from pmf_dask.models.protocol import (
     Sums,
     keep_shared,
 )
+from pmf_dask.models.structures.base import SCRATCH_BYTES
 from pmf_dask.models.structures.lifting import AsMatrix
 from pmf_dask.models.structures.tucker import CORE, CORE_VARIANCE, Tucker
 
@@ -40,6 +41,7 @@ class PoissonTucker(CountModel):
 
     tucker: Tucker
     core_prior: Gamma
+    scratch_bytes = SCRATCH_BYTES
 
     @property
     def structure(self) -> Tucker:

@@ -81,7 +81,8 @@ class RowUpdate:
         return slice(rows.start, rows.stop, rows.step)
 
     def _own(self, rows: Rows, span: Span) -> Rows:
-        return {name: array[span.in_table][self._chosen(span)] for name, array in rows.items()}
+        place, chosen = span.in_table, self._chosen(span)
+        return {name: array[place][chosen] for name, array in rows.items()}
 
     def _old(self, own: Rows) -> Scaled:
         """The rows times every mode's columns and the weights: the kernels' `own`."""
@@ -122,15 +123,16 @@ class RowUpdate:
         if blended:
             counts = self.batch.blend(own["counts"], np.asarray(counts))
             exposure = self.batch.blend(own["exposure"], exposure)
-        if self.scored or np.any(inverse):
+        has_inverse = np.count_nonzero(inverse) > 0
+        if self.scored or has_inverse:
             old_logs = np.log(old.rows[:, : spec.rank], dtype=np.float64) - self.others_log
             old_logs += np.log(old.scale)[:, None] if len(old.scale) else 0.0
-            inverse = inverse * np.exp(old_logs) if np.any(inverse) else 0.0
+            inverse = inverse * np.exp(old_logs) if has_inverse else 0.0
             if spec.method == "gibbs":  # the log-likelihood of the state before this update
                 constant -= np.sum(exposure * np.exp(old_logs))
             else:
                 constant -= np.sum(counts * old_logs)
-        weighted_inverse = inverse * np.exp(-weights["log_typical"]) if np.any(inverse) else 0.0
+        weighted_inverse = inverse * np.exp(-weights["log_typical"]) if has_inverse else 0.0
         about_rows = Evidence(counts, exposure * weights["mean"], weighted_inverse)
         state = self.shared.get(f"prior {self.mode}", {})
         context = Context(spec.method, self.key, span.position, own, state)
@@ -152,6 +154,6 @@ class RowUpdate:
             if np.ndim(exposure) == 2
             else exposure * moments["first"],
             "inverse": (inverse * np.exp(-law.log_typical)).sum(axis=0)
-            if np.any(inverse)
+            if np.ndim(inverse)
             else nothing,
         }
