@@ -29,7 +29,7 @@ def amino(bench: Bench) -> None:
     data = ingest(bench, np.load(bench.shared / "data/amino/amino.npy"))
     print_head("preset", "effective rank", "largest strengths")
     for model in ("ard-cp", "robust-cp", "mgp-cp"):
-        run = bench.fit(data, f"--model {model} --rank 10 --sweeps 1000")
+        run = bench.fit(data, f"--model {model} --rank 10 --sweeps 300 --chains 1")
         strength = xr.open_zarr(bench.work / "run.zarr/diagnostics", consolidated=False)["strength"]
         largest = ", ".join(f"{size:.1f}" for size in np.sort(strength)[::-1][:6])
         print_row(f"`{model}`", run["effective_rank"], largest)
@@ -45,7 +45,7 @@ def planted(bench: Bench) -> None:
     for name, own in (("none", values), ("10%", values + gross)):
         data, cells = ingest(bench, as_table(own, known)), as_table(signal, ~known)
         for model in ("bayesian-cp", "ard-cp", "mgp-cp", "robust-cp"):
-            run = bench.fit(data, f"--model {model} --rank 12 --sweeps 300")
+            run = bench.fit(data, f"--model {model} --rank 12 --sweeps 200 --chains 1")
             error = rmse(table_of(bench, "predict", cells[MODES])["mean"] - cells["value"])
             print_row(name, f"`{model}`", run["effective_rank"], error)
 
@@ -63,24 +63,18 @@ def relations(bench: Bench) -> None:
         every["value"] = cells.isin(pd.MultiIndex.from_frame(triples)) * 1.0
         test = every.sample(frac=0.1, random_state=0)
         data = with_test(bench, every.drop(test.index).query("value == 1"), test)
-        for model in (
-            "logistic-cp",
-            "logistic-cp --method vb",
-            "logistic-cp --method em",
-            "mgp-cp --set likelihood=logistic",
-            "ztp-cp",
-        ):
-            run = bench.fit(data, f"--model {model} --absent zero --sweeps 200 --chains 1")
+        for model in ("logistic-cp", "mgp-cp --set likelihood=logistic", "ztp-cp"):
+            run = bench.fit(data, f"--model {model} --absent zero --sweeps 100 --chains 1")
             chance = table_of(bench, "predict", test[MODES])["mean"]
             score = float(average_precision_score(test["value"], chance))
             print_row(name, f"`{model}`", score, run["seconds_per_sweep"])
 
 
 def forecast(bench: Bench) -> None:
-    """Ten tensors whose last mode drifts. Their last 5 of 65 steps are the test set."""
+    """Five tensors whose last mode drifts. Their last 5 of 65 steps are the test set."""
     shape, ahead, found = (30, 20, 65), 5, []
     timed = ("--set time=mode3", "--set time=mode3 --method vb")
-    for seed in range(10):
+    for seed in range(5):
         rng = np.random.default_rng(seed)
         factors = [rng.normal(size=(size, 3)) for size in shape]
         factors[2] = factors[2][0] + 0.15 * factors[2].cumsum(axis=0)
@@ -92,7 +86,7 @@ def forecast(bench: Bench) -> None:
         )
         data = with_test(bench, train, test, "--ordered", "mode3")
         for flags in ("", *timed):
-            bench.fit(data, f"--model bayesian-cp --rank 6 --sweeps 300 {flags}")
+            bench.fit(data, f"--model bayesian-cp --rank 6 --sweeps 200 --chains 1 {flags}")
             own = table_of(bench, "predict", test[MODES]).assign(value=test["value"])
             found.append(own.assign(flags=flags, ahead=own["mode3"] - shape[2] + ahead + 1))
     print_head("flags", "steps ahead", "RMSE", "mean sd", "90% coverage")
@@ -103,7 +97,7 @@ def forecast(bench: Bench) -> None:
 
 def main() -> None:
     bench = Bench.from_arguments(__doc__)
-    for case in (amino, planted, relations, forecast):
+    for case in (amino, relations, forecast, planted):
         if bench.wants(case.__name__):
             case(bench)
 

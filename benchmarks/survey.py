@@ -101,14 +101,17 @@ def metabolite(bench: Bench) -> None:
         ).to_numpy()
         for name in ("", "Complete")
     )
-    print_head("gaps", "bpca, vb", "bpca, gibbs", "IterativeImputer", "KNNImputer")
+    fits = [
+        f"{m} --set likelihood={own}" for own in ("gaussian", "student") for m in ("vb", "gibbs")
+    ]
+    print_head("gaps", *fits, "IterativeImputer", "KNNImputer")
     for seed in [None, *range(5)]:
         gaps = np.isnan(given)
         if seed is not None:
             gaps = np.random.default_rng(seed).permutation(gaps.ravel()).reshape(gaps.shape)
         matrix, errors = np.where(gaps, np.nan, truth), []
         data, cells = ingest(bench, matrix), pd.DataFrame(np.argwhere(gaps), columns=["row", "col"])
-        for method in ("vb", "gibbs"):
+        for method in fits:
             bench.fit(data, f"--model bpca --method {method} --sweeps 400")
             errors.append(rmse(table_of(bench, "predict", cells)["mean"] - truth[gaps]))
         for peer in (IterativeImputer(random_state=0), KNNImputer()):

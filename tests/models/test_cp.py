@@ -34,6 +34,17 @@ def test_spare_components_take_no_share_of_the_real_ones(fit, model, gross):
     assert rms(run.predict(cells)["mean"] - signal.ravel()) < 0.012 * signal.std()
 
 
+@pytest.mark.parametrize("model", ["ard-cp", "robust-cp", "mgp-cp", "bayesian-cp"])
+def test_a_sparse_tensor_is_completed(fit, model):
+    rng, shape = np.random.default_rng(0), (60, 50, 40)
+    signal = np.einsum("ir,jr,kr->ijk", *(rng.normal(size=(size, 3)) for size in shape))
+    frame = pd.DataFrame(all_cells(shape), columns=MODES).assign(value=signal.ravel())
+    known, hidden = frame.sample(3000, random_state=0), frame[::101]
+    known["value"] = rng.normal(known["value"], 0.3)
+    run = fit(known, model=model, rank=12, sweeps=200, chains=1)
+    assert rms(run.predict(hidden)["mean"].to_numpy() - hidden["value"]) < 0.3
+
+
 def test_the_multiplicative_prior_soon_follows_many_rows():
     variances, rng = np.geomspace(1, 1e-3, 30) * np.resize([1, 2], 30), np.random.default_rng(0)
     moments, prior = (

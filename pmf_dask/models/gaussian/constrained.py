@@ -14,7 +14,7 @@ import numpy as np
 from pmf_dask.kernels.layout import Array, padded
 from pmf_dask.kernels.products import pattern_transposed_times, times_dense
 from pmf_dask.kernels.random import fill_normal
-from pmf_dask.models import gamma
+from pmf_dask.models import conjugate, gamma
 from pmf_dask.models.gaussian.entries import NamedEntries
 from pmf_dask.models.gaussian.priors import Moments, NormalWishart, PlacedPrior, Prior
 from pmf_dask.models.gaussian.side import RIDGE_PRIOR, Design
@@ -121,10 +121,8 @@ class Pattern(Design):
         if drawn:
             residual += np.sqrt(ridge) * (rng.standard_normal((self.columns, self._size)) @ root)
         inverse = (1 / (sums["diagonal"][:, None] + ridge)).astype(self.dtype)
-        residual = residual.astype(self.dtype)
-        size = _column_products(residual, inverse * residual)
-        solve = {"inverse": inverse, "residual": residual, "direction": inverse * residual}
-        solve |= {"ridge": ridge, "size": size, "goal": self.tolerance**2 * size}
+        solve = conjugate.begin(residual.astype(self.dtype), inverse.__mul__, self.tolerance)
+        solve |= {"inverse": inverse, "ridge": ridge.astype(self.dtype)}
         return shared | {WEIGHTS: weights, _SOLVE: solve}
 
     def _product(self, shared: Shared, key: np.uint64) -> _Product:
@@ -132,20 +130,11 @@ class Pattern(Design):
 
     def _advance(self, last: bool, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
         solve = shared[_SOLVE]
-        direction = solve["direction"]
-        image = sums["product"] + solve["ridge"].astype(self.dtype) * direction
-        step = _ratio(solve["size"], _column_products(direction, image)).astype(self.dtype)
-        residual = solve["residual"] - step * image
-        scaled = solve["inverse"] * residual
-        size = _column_products(residual, scaled)
+        image = sums["product"] + solve["ridge"] * solve["direction"]
+        solve, change = conjugate.advance(solve, image, solve["inverse"].__mul__)
         moved = {name: value for name, value in shared.items() if name != _SOLVE}
-        moved[WEIGHTS] = shared[WEIGHTS] + step * direction
-        if last or (size <= solve["goal"]).all():
-            return moved
-        direction = scaled + _ratio(size, solve["size"]).astype(self.dtype) * direction
-        return moved | {
-            _SOLVE: solve | {"residual": residual, "direction": direction, "size": size}
-        }
+        moved[WEIGHTS] = shared[WEIGHTS] + change
+        return moved if last or conjugate.is_solved(solve) else moved | {_SOLVE: solve}
 
 
 @dataclass(frozen=True)
@@ -202,11 +191,3 @@ class _Misfit(_Product):
 
 def _is_solved(shared: Shared) -> bool:
     return _SOLVE not in shared
-
-
-def _column_products(left: Array, right: Array) -> Array:
-    return np.einsum("ij,ij->j", left, right).astype(np.float64)
-
-
-def _ratio(above: Array, below: Array) -> Array:
-    return np.divide(above, below, np.zeros_like(above), where=below > 0)

@@ -36,6 +36,7 @@ from pmf_dask.models.stopping import has_converged, record_objective
 from pmf_dask.models.structures.base import Structure
 
 HELD_SWEEPS = 10  # VB prunes for good, so it holds the noise and priors until the rows fit
+TENSOR_HELD_SWEEPS = 20  # a sampler of a tensor holds them while it looks for the structure
 FOLD_IN_PASSES = 50  # for rows that one solve does not settle
 
 
@@ -170,7 +171,9 @@ class GaussianModel(Reporting):
         if number > spec.warmup and spec.method not in ("gibbs", "vb"):
             return Phase(spec.method, learn=False, starting=False)
         method = spec.method if spec.method in ("gibbs", "vb") else spec.warmup_method
-        if method == "gibbs" and (spec.law is None or spec.law.while_held is spec.law):
+        if method == "gibbs" and len(spec.shape) > 2:
+            held = min(TENSOR_HELD_SWEEPS, spec.warmup // 2)
+        elif method == "gibbs" and (spec.law is None or spec.law.while_held is spec.law):
             held = 0
         return Phase(method, learn=number > held, starting=number <= held)
 

@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 
 from pmf_dask.kernels.layout import Array
-from pmf_dask.models.gaussian.model import HELD_SWEEPS, GaussianModel, Phase
+from pmf_dask.models.gaussian.model import TENSOR_HELD_SWEEPS, GaussianModel, Phase
 from pmf_dask.models.gaussian.rows import drop_spread, moment_sums
 from pmf_dask.models.protocol import GlobalStep, Rows, RowStep, Shared, Span, Step, Sums
 
@@ -29,11 +29,12 @@ _TINY = 1e-30
 
 @dataclass(frozen=True)
 class RegroupingModel(GaussianModel):
-    """It has no biases, since those would mimic a part of each component."""
+    """For three or more modes. It has no biases, which would mimic parts of the components."""
 
     def sweep(self, number: int) -> list[Step]:
         spec = self.spec
-        if len(spec.shape) == 2 or number not in _SWEEPS or number > spec.warmup:
+        is_due = number in _SWEEPS and number <= spec.warmup and self._phase(number).learn
+        if not is_due:
             return super().sweep(number)
         return [
             *(RowStep(m, self._gram, partial(_keep, m)) for m in spec.modes),
@@ -44,8 +45,15 @@ class RegroupingModel(GaussianModel):
         ]
 
     def _phase(self, number: int) -> Phase:
-        """Only the start of the warm-up holds the noise high, or weak components would be lost."""
-        return super()._phase(number if number <= HELD_SWEEPS else number + self.spec.warmup)
+        """VB spends most of its warm-up sampling, as it would prune what it has yet to find."""
+        spec, sampled = self.spec, self.spec.warmup * 8 // 9
+        if spec.method != "vb" or not sampled:
+            return super()._phase(number)
+        if number <= sampled:
+            return Phase(
+                "gibbs", learn=number > min(TENSOR_HELD_SWEEPS, sampled // 2), starting=True
+            )
+        return Phase("vb", learn=number > sampled + 1, starting=False)
 
     def _columns(self, rows: Rows, span: Span) -> Array:
         return np.c_[np.ones(span.count), rows["mean"][span.in_table, : self.spec.rank]]

@@ -38,6 +38,7 @@ from pmf_dask.models.protocol import (
     keep_shared,
 )
 from pmf_dask.models.stopping import has_converged, record_objective
+from pmf_dask.models.structures.cp import CP
 
 NOISE_PRIOR = (1e-3, 1e-3)  # keeps a cluster of a few samples from having no noise at all
 LEAST_SHARE = 1e-12
@@ -50,8 +51,11 @@ class MixtureModel(Clusters):
     """The warm-up is k-means, from a random partition."""
 
     likelihood = "gaussian"
-    rotates = False
     domain = domains.REAL
+
+    @property
+    def structure(self) -> CP:
+        return CP((self.rank,), 2, False)
 
     def choices(self) -> dict[str, Any]:
         return {"clusters": self.count, "dtype": self.spec.dtype, "tolerance": self.spec.tolerance}

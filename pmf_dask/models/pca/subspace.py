@@ -30,6 +30,7 @@ from pmf_dask.models.protocol import (
     Sums,
     keep_shared,
 )
+from pmf_dask.models.structures.cp import CP
 
 _SPARE = 10  # vectors beyond twice the rank. The first one left out sets the rate of convergence
 _ROUNDING = 1e-12  # of the largest eigenvalue
@@ -49,8 +50,11 @@ class SubspaceModel:
     tolerance: float
 
     likelihood = "gaussian"
-    rotates = True
     domain = domains.REAL
+
+    @property
+    def structure(self) -> CP:
+        return CP((self.rank,), 2, True)
 
     @property
     def features(self) -> int:
