@@ -13,7 +13,7 @@ import pandas as pd
 
 from benchmarks.bench import Bench, measured, print_head, print_row
 
-TO_ACCURACY = "--rank 32 --chains 1 --sweeps 80"
+TO_ACCURACY = "--rank 32 --chains 1 --sweeps 120"
 
 
 def tiny_fits(bench: Bench) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -9,6 +10,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 
 from pmf_dask.cli.commands import app
 from pmf_dask.errors import FitError, GateError, InputError
@@ -20,6 +22,7 @@ from pmf_dask.cli import selection as selection  # isort: skip
 from pmf_dask.cli import operations as operations  # isort: skip
 
 _EXIT_CODES: dict[type[Exception], int] = {InputError: 2, GateError: 3, FitError: 1, OSError: 1}
+_START_SECONDS = 3.0
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
@@ -40,8 +43,6 @@ def main() -> None:
         if not isinstance(error, GateError):  # `run` has reported it, before its JSON line
             print(f"Error: {error}", file=sys.stderr)
         sys.exit(next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)))
-    finally:
-        gc.freeze()  # or Python would look through all of its objects before it exits
 
 
 def _tune_process() -> None:
@@ -51,7 +52,11 @@ def _tune_process() -> None:
     # We use one BLAS thread. The others would only spin while NumPy and SciPy are imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make half a million lasting objects, which the collector would visit over and over.
-    gc.set_threshold(50_000)
+    gc.disable()
+    timer = threading.Timer(_START_SECONDS, gc.enable)
+    timer.daemon = True
+    timer.start()
+    atexit.register(gc.freeze)  # and again before Python exits
     # Keep freed arrays in the process, as embedded workers do, or each pays for its pages again.
     with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has this
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**25)
