@@ -77,7 +77,7 @@ def test_models_lists_presets_with_the_default_method_first(call):
         ("fit data --set covariance=full", ["'covariance'", "bpmf by gibbs takes"]),
         ("fit data --set biases", ["--set", "KEY=VALUE"]),
         ("fit data --set noise_sd=nan", ["--set noise_sd", "finite"]),
-        ("fit data --rank 0", ["--rank is 0", "1"]),
+        ("fit data --rank 0", ["--rank", "'0'", "from 1"]),
         ("fit data --rank 100000", ["--rank", "512"]),
         ("fit data --absent none", ["--absent", "'zero'"]),
         ("fit data --sweeps 5 --warmup 5", ["--warmup 5", "Raise --sweeps"]),

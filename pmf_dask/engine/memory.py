@@ -132,8 +132,8 @@ def exchange_rounds(mode_bytes: int, members: int) -> int:
 def plan_memory(model: Model, data: DatasetManifest, capacities: Sequence[Capacity]) -> MemoryPlan:
     """From the manifest alone, so that it takes no time.
 
-    A model that needs more than most says so: `scratch_bytes` for each thread, and
-    `block_sums_bytes` for the sums of one block.
+    A model that needs more than most says so: `scratch_bytes` for each thread,
+    `block_sums_bytes` for the sums of one block, and `leader_bytes` for its global updates.
     """
     blocks = data.blocks
     deal = Deal.among(blocks, [capacity.threads for capacity in capacities])
@@ -156,7 +156,7 @@ def plan_memory(model: Model, data: DatasetManifest, capacities: Sequence[Capaci
         )
         if member == LEADER:  # it collects every block's sums, by default a matrix each
             sums = max(getattr(model, "block_sums_bytes", 0), 8 * (model.rank + 2) ** 2)
-            scratch += max(map(len, blocks)) * sums
+            scratch += max(map(len, blocks)) * sums + getattr(model, "leader_bytes", 0)
         free = offer.usable - offer.taken - rows - exchange - scratch
         sizes = {key: cost.bytes(block) for key, block in dealt.items()}
         ends = np.cumsum(list(sizes.values()))

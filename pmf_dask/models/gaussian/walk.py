@@ -62,7 +62,7 @@ class RandomWalk(Prior):
 @dataclass(frozen=True)
 class WalkModel(GaussianModel):
     @property
-    def scratch_bytes(self) -> int:
+    def leader_bytes(self) -> int:
         assert self.spec.time is not None
         return 8 * _SOLVE_COPIES * self.spec.shape[self.spec.time] * (self.rank + 1) ** 2
 
