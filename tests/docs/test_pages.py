@@ -9,27 +9,42 @@ from pathlib import Path
 import pytest
 
 import pmf_dask as pmf
+from pmf_dask.cli.flags import read_config
 from pmf_dask.models.catalogue import ALIASES, PRESETS
 from pmf_dask.models.request import Settings
+from pmf_dask.options import RunOptions
+from tests.docs.blocks import PAGES, ROOT, blocks
 from tests.runs import ratings
-
-ROOT = Path(__file__).parents[1]
 
 
 def recipes(*libraries):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S)
-    return [next(block for block in blocks if library in block) for library in libraries]
+    each = blocks("docs/recipes.md", "python")
+    return [next(block for block in each if library in block) for library in libraries]
 
 
 def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for page in ("usage.md", "runs.md"):
-        (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+        (code,) = blocks(f"docs/{page}", "python")
         exec(code, {})
     for code in recipes("duckdb", "sklearn"):
         exec(code, {})
     assert "noise_sd" in capsys.readouterr().out
     assert pmf.open_run("run.zarr").summary()["heldout"]["rmse"] < 0.05
+
+
+@pytest.mark.slow
+def test_the_example_of_choosing_a_rank_runs(tmp_path, monkeypatch, client):
+    monkeypatch.chdir(tmp_path)
+    plays = ratings(40, 33).iloc[:, :3].abs().round()
+    pmf.ingest(plays, "plays.zarr", holdout=0.1, client=client)
+    exec(blocks("docs/rank.md", "python")[0], names := {"pmf": pmf})
+    assert names["run"].summary()["rank"] == names["found"]["best_rank"]
+
+
+def test_the_example_of_a_config_file_is_valid(tmp_path):
+    (tmp_path / "job.toml").write_text(blocks("docs/flow.md", "toml")[0])
+    assert RunOptions(**read_config(tmp_path / "job.toml")).max_rmse == 0.9
 
 
 @pytest.mark.slow
@@ -76,13 +91,6 @@ def test_the_tables_of_presets_and_settings_match_the_catalogue():
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
-def test_the_public_names():
-    verbs = {"fit", "ingest", "memory_plan", "open_run", "predict", "run", "select_rank", "verify"}
-    verbs |= {"export", "fold_in", "outliers", "publish", "recommend", "report"}
-    assert set(pmf.__all__) == verbs | {"Dataset", "Run", "FitError", "GateError", "InputError"}
-    assert all(callable(getattr(pmf, name)) for name in pmf.__all__)

@@ -1,0 +1,36 @@
+"""What programs may rely on. Nothing leaves surface.json, and what is new must be added to it."""
+
+import inspect
+import json
+from pathlib import Path
+
+import typer
+
+import pmf_dask as pmf
+from pmf_dask import sklearn
+from pmf_dask.cli import app
+from pmf_dask.models.catalogue import PRESETS
+from pmf_dask.models.request import Settings
+from pmf_dask.options import RunOptions
+
+
+def surface():
+    """Each group's members, as one line of words."""
+    functions = {name: getattr(pmf, name) for name in pmf.__all__}
+    functions |= {f"sklearn.{name}": getattr(sklearn, name) for name in sklearn.__all__}
+    functions |= {f"Run.{n}": f for n, f in vars(pmf.Run).items() if not n.startswith("_")}
+    groups = {
+        f"python {name}": [] if name.endswith("Error") else inspect.signature(own).parameters
+        for name, own in functions.items()
+        if callable(own)
+    }
+    for name, command in typer.main.get_command(app).commands.items():
+        groups[f"command {name}"] = [flag for own in command.params for flag in own.opts]
+    for name, preset in PRESETS.items():
+        groups[f"preset {name}"] = [*preset.methods, *preset.absents, *preset.likelihoods]
+    groups |= {"flow options": RunOptions.model_fields, "settings": sorted(Settings.model_fields)}
+    return {name: " ".join(members) for name, members in sorted(groups.items())}
+
+
+def test_the_public_surface_is_the_recorded_one():
+    assert surface() == json.loads(Path(__file__).with_name("surface.json").read_text())
