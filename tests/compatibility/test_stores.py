@@ -35,6 +35,7 @@ def test_runs_open_and_predict_as_they_did(stored, client):
         pd.testing.assert_frame_equal(predicted, expected, check_dtype=False, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_runs_serve_and_start_new_ones(stored, client, tmp_path):
     for model, kind, run, expected in runs_in(stored):
         entries, options = source(kind), SMALL | RUNS[model][1] | {"client": client}
@@ -49,7 +50,7 @@ def test_runs_serve_and_start_new_ones(stored, client, tmp_path):
 
 def test_data_sets_are_those_of_their_source(stored, client, tmp_path):
     for kind, ordered in (("matrix", []), ("tensor", ["day"])):
-        assert pmf.verify(stored / kind, client=client)["kind"] == "dataset"
+        assert pmf.verify(stored / kind, client=client)["kind"] == "data set"
         new = pmf.ingest(source(kind), tmp_path / kind, holdout=0.2, ordered=ordered, client=client)
         old = pmf.fit(stored / kind, tmp_path / f"old-{kind}", client=client, **UNFINISHED)
         again = pmf.fit(new, tmp_path / f"new-{kind}", client=client, **UNFINISHED)

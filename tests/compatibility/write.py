@@ -64,7 +64,8 @@ def write(client):
 
 
 def _anonymous(member):
-    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+    member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", 0
+    return member
 
 
 if __name__ == "__main__":
