@@ -1,0 +1,48 @@
+"""What the law of a new observation must give."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pmf_dask.kernels.layout import Array
+
+COLUMNS = ["mean", "sd", "lower", "upper", "signal_sd", "signal_lower", "signal_upper"]
+
+
+@dataclass(frozen=True)
+class Signal:
+    mean: Array
+    variance: Array
+    mean_squares: dict[str, Any]  # of each of the model's scalars; by cell where rows differ in it
+    views: Sequence[tuple[Array, Array]] = ()  # the mean and variance under each of `views`
+
+
+class Predictive(ABC):
+    mean_is_signal = False
+
+    def views(self, rows: dict[str, Array], prior: dict[str, Any]) -> list[tuple[Any, Any]]:
+        """Further rows and priors for a variational run's first mode, if one signal is too few."""
+        return []
+
+    def target(self, value: Array) -> Array:
+        """What the model predicts of a stored value."""
+        return value
+
+    def mean(self, signal: Signal) -> Array:
+        """The first of `columns`, which most likelihoods have at no cost."""
+        return signal.mean if self.mean_is_signal else self._columns(signal, (0.25, 0.75))[0]
+
+    def columns(self, signal: Signal, level: float) -> dict[str, Array]:
+        """Those of `COLUMNS`, with central intervals that hold at least `level` of the mass."""
+        return dict(
+            zip(COLUMNS, self._columns(signal, (0.5 - level / 2, 0.5 + level / 2)), strict=True)
+        )
+
+    @abstractmethod
+    def _columns(self, signal: Signal, tails: tuple[float, float]) -> list[Array]: ...
+
+    @abstractmethod
+    def log_density(self, signal: Signal, value: Array) -> Array: ...
