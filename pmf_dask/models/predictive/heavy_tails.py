@@ -68,8 +68,8 @@ class StudentTails(NormalMixture):
             yield constant + half * (log_weight - np.exp(log_weight)), np.exp(-log_weight)
 
     def variance(self, scalars: Scalars) -> Any:
-        degrees = scalars["degrees"]
-        return np.where(degrees < 2, np.inf, degrees / np.maximum(degrees - 2, 1e-6))
+        degrees = scalars["degrees"]  # learned ones are above 2, but for rounding
+        return np.where(degrees < 1.999, np.inf, degrees / np.maximum(degrees - 2, 1e-6))
 
     def half_width(self, scalars: Scalars, signal_variance: Array, tail: float) -> Array:
         degrees, inverse = np.unique(scalars["degrees"], return_inverse=True)
