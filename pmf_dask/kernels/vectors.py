@@ -238,31 +238,6 @@ def logarithm(_: Any, value: Any) -> Any:
 
 
 @intrinsic
-def running_total(_: Any, vector: Any) -> Any:
-    """Each lane added to those before it."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value, zeros = args[0], ir.Constant(vector.llvm, None)
-        for distance in (1, 2, 4):
-            earlier = [lane - distance if lane >= distance else LANES for lane in range(LANES)]
-            value = builder.fadd(value, shuffle(builder, value, zeros, earlier))
-        return value
-
-    return vector(vector), emit
-
-
-@intrinsic
-def count_below(_: Any, left: Any, right: Any) -> Any:
-    """In how many lanes `left` is less than `right`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = builder.bitcast(builder.fcmp_ordered("<", *args), ir.IntType(LANES))
-        return builder.zext(builder.ctpop(bits), context.get_value_type(types.intp))
-
-    return types.intp(left, right), emit
-
-
-@intrinsic
 def inverse_root(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         name = f"llvm.sqrt.v{vector.lanes}f{vector.dtype.bitwidth}"
@@ -278,22 +253,6 @@ def larger(_: Any, left: Any, right: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", *args), *args)
 
     return left(left, right), emit
-
-
-@intrinsic
-def load_transposed(_: Any, array: Any, offset: Any, stride: Any) -> Any:
-    """The eight columns of the 8x8 square whose rows start at offset, offset + stride, ..."""
-    vector = Vector(array.dtype)
-    columns = types.UniTuple(vector, LANES)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, rows = address_of(context, builder, signature, args), []
-        for _ in range(LANES):
-            rows.append(builder.load(builder.bitcast(address, vector.llvm.as_pointer()), align=4))
-            address = builder.gep(address, [args[2]])
-        return context.make_tuple(builder, columns, transpose(builder, rows))
-
-    return columns(array, types.intp, types.intp), emit
 
 
 @intrinsic
