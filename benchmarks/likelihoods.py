@@ -67,6 +67,8 @@ CASES = {
         {"model": "beta-gamma-nmf", "rank": 16, "sweeps": 200},
     ),
     "nyc-taxi": Case(_taxi, rmse, {"model": "poisson-cp", "sweeps": 100}),
+    "nyc-taxi negbin": Case(_taxi, rmse, {"model": "negbin-cp", "method": "vb", "sweeps": 100}),
+    "nyc-taxi tucker": Case(_taxi, rmse, {"model": "poisson-tucker", "rank": 16, "sweeps": 100}),
     "umls": Case(_umls, log_loss, {"model": "ztp-cp", "sweeps": 200}),
 }
 
@@ -76,7 +78,7 @@ def compare(
 ) -> tuple[float, float, dict[str, Any]]:
     """The held-out loss of the model and of the baseline, and the run's summary."""
     case = CASES[name]
-    array = case.read(data / name).astype(float)
+    array = case.read(data / name.split()[0]).astype(float)
     cells = np.argwhere(np.ones(array.shape, bool))
     entries = pd.DataFrame(cells, columns=list("abc")[: array.ndim]).assign(value=array.ravel())
     is_test = np.random.default_rng(0).random(len(cells)) < 0.1
@@ -104,7 +106,7 @@ def main() -> None:
             rank = f"{run['effective_rank']} of {run['rank']}"
             coverage = f"{run['heldout']['coverage_90']:.1%}"
             print_row(
-                name,
+                name.split()[0],
                 f"`{run['model']}`",
                 rank,
                 run["sweeps"],
