@@ -67,9 +67,12 @@ CASES = {
         {"model": "beta-gamma-nmf", "rank": 16, "sweeps": 200},
     ),
     "nyc-taxi": Case(_taxi, rmse, {"model": "poisson-cp", "sweeps": 100}),
-    "nyc-taxi negbin": Case(_taxi, rmse, {"model": "negbin-cp", "method": "vb", "sweeps": 100}),
-    "nyc-taxi tucker": Case(_taxi, rmse, {"model": "poisson-tucker", "rank": 16, "sweeps": 100}),
     "umls": Case(_umls, log_loss, {"model": "ztp-cp", "sweeps": 200}),
+}
+# These repeat a likelihood, so the tests leave them out.
+ALL_CASES = CASES | {
+    "nyc-taxi negbin": Case(_taxi, rmse, {"model": "negbin-cp", "method": "vb", "sweeps": 100}),
+    "nyc-taxi tucker": Case(_taxi, rmse, {"model": "poisson-tucker", "sweeps": 100}),
 }
 
 
@@ -77,7 +80,7 @@ def compare(
     name: str, data: Path, work: Path, **cluster: Any
 ) -> tuple[float, float, dict[str, Any]]:
     """The held-out loss of the model and of the baseline, and the run's summary."""
-    case = CASES[name]
+    case = ALL_CASES[name]
     array = case.read(data / name.split()[0]).astype(float)
     cells = np.argwhere(np.ones(array.shape, bool))
     entries = pd.DataFrame(cells, columns=list("abc")[: array.ndim]).assign(value=array.ravel())
@@ -99,7 +102,7 @@ def main() -> None:
     print_head(
         "data", "preset", "rank in use", "sweeps", "loss", "preset's", "baseline's", "90% coverage"
     )
-    for name, case in CASES.items():
+    for name, case in ALL_CASES.items():
         if bench.wants(name):
             with tempfile.TemporaryDirectory() as work:
                 ours, baseline, run = compare(name, bench.shared / "data", Path(work), threads=2)

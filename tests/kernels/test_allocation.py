@@ -11,9 +11,11 @@ from scipy import special, stats
 from pmf_dask.kernels import allocation
 from pmf_dask.kernels.allocation import Runs, Scaled, unscaled
 from pmf_dask.kernels.core_allocation import split_among_core
+from pmf_dask.kernels.core_designs import fill_designs
 from pmf_dask.kernels.layout import padded
 from pmf_dask.kernels.random import make_key
 from pmf_dask.kernels.special import gamma_moments
+from pmf_dask.models.structures.tucker import Tucker
 
 CASES = {
     "degrees": st.lists(st.sampled_from([0, 1, 5, 64, 257, 600]), min_size=1, max_size=5),
@@ -112,6 +114,18 @@ def test_a_split_among_a_core_is_multinomial(count, ranks):
     assert stats.chisquare(sums.sum(axis=0), chances * count * size * calls).pvalue > 1e-3
     for k in np.argsort(chances)[-2:]:
         assert_follows(sums[:, k], stats.binom(size * count, chances[k]))
+
+
+@given(ranks=st.lists(st.sampled_from([1, 3, 5, 10]), min_size=2, max_size=4), data=st.data())
+def test_designs_equal_the_structures(ranks, data):
+    rng, mode = np.random.default_rng(0), data.draw(st.integers(0, len(ranks) - 1))
+    core, table, structure = rng.random(ranks), rng.random((20, 16)), Tucker(ranks, len(ranks))
+    others = rng.integers(20, size=(30, len(ranks) - 1), dtype=np.int32)
+    lines = [table[at, : ranks[m]] for m, at in zip(structure.others(mode), others.T, strict=True)]
+    expected, found = np.zeros((30, padded(ranks[mode]))), np.ones((30, padded(ranks[mode])))
+    expected[:, : ranks[mode]] = structure.design({"core": core}, mode, lines)
+    fill_designs(core, mode, table, others, found)
+    np.testing.assert_allclose(found, expected, rtol=1e-12)
 
 
 @pytest.mark.parametrize("rate", [1e-12, 0.7, 15.9, 40.0, 1e6])

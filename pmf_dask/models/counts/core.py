@@ -12,6 +12,7 @@ from functools import reduce
 import numpy as np
 
 from pmf_dask.kernels.core_allocation import split_among_core
+from pmf_dask.kernels.core_designs import fill_designs
 from pmf_dask.kernels.layout import Array, aligned_zeros, padded
 from pmf_dask.models.counts.evidence import CountEntries, Evidence, Law
 from pmf_dask.models.counts.priors import Context, Gamma
@@ -54,14 +55,6 @@ class CoreLift:
     def at_once(self) -> int:
         return max(VALUES_AT_ONCE // self.structure.scratch(False), 8)
 
-    def lines(self, table: Array, others: Array) -> list[Array]:
-        """The other modes' rows for each entry."""
-        pairs = zip(self.structure.others(self.mode), others.T, strict=True)
-        return [table.take(at, 0)[:, : self.structure.ranks[mode]] for mode, at in pairs]
-
-    def design(self, name: str, lines: list[Array]) -> Array:
-        return self.structure.design({CORE: self.core[name]}, self.mode, lines)
-
     def table(self, rows: Rows, span: Span, others: Array) -> Rows:
         table, width = {}, self.structure.ranks[self.mode]
         for name, array in narrowed(rows, width).items():
@@ -69,8 +62,8 @@ class CoreLift:
             table[name][: span.count] = array[span.in_table]
         if len(others):
             for name in ("typical", "mean")[: 1 + self.with_means]:
-                table[name][span.count :, :width] = self.design(
-                    name, self.lines(rows[name], others)
+                fill_designs(
+                    self.core[name], self.mode, rows[name], others, table[name][span.count :]
                 )
             scales = (rows["scale"].take(at) for at in others.T)
             table["scale"][span.count :] = reduce(np.multiply, scales, self.core["scale"])
@@ -129,18 +122,21 @@ class _CorePass:
         return {"evidence": statistics}
 
     def _lines(self, table: Array, span: Span, others: Array) -> list[Array]:
-        lift, lines = self.lift, self.lift.lines(table, others)
-        lines.insert(lift.mode, table[span.in_table, : lift.structure.ranks[lift.mode]])
-        return lines
+        """Each mode's rows: the span's own, and the others' for each entry."""
+        lines = [table.take(at, 0) for at in others.T]
+        lines.insert(self.lift.mode, table[span.in_table])
+        return [own[:, :rank] for own, rank in zip(lines, self.lift.structure.ranks, strict=True)]
 
     def _counts(self, typical: Array, span: Span, entries: CountEntries) -> Array:
         mode, core, indptr = self.lift.mode, self.lift.core["typical"], entries.indptr
         lines = self._lines(typical, span, entries.others)
-        before, own, after = lines[:mode], lines[mode].repeat(np.diff(indptr), 0), lines[mode + 1 :]
+        own = lines[mode].repeat(np.diff(indptr), 0)
         if self.spec.method == "gibbs":
-            keys = entries.tag, self.key, span.position
-            return split_among_core(core, [*before, own, *after], indptr, entries.value, *keys)
-        f = np.einsum("nk,nk->n", own, self.lift.design("typical", before + after))
+            lines[mode], keys = own, (entries.tag, self.key, span.position)
+            return split_among_core(core, lines, indptr, entries.value, *keys)
+        h = np.empty((len(own), padded(own.shape[1])))
+        fill_designs(core, mode, typical, entries.others, h)
+        f = np.einsum("nk,nk->n", own, h[:, : own.shape[1]])
         return core * kronecker_sum(lines, mode, indptr, np.maximum(entries.value, 0) / f)
 
     def _exposure(self, mean: Array, span: Span, entries: CountEntries) -> Array | float:

@@ -105,7 +105,9 @@ class PoissonTucker(CountModel):
         totals = [shared[f"mode {other}"]["first"][None] for other in self.tucker.others(mode)]
         ones = {"log_typical": np.zeros(matrix.rank), "mean": np.ones(matrix.rank)}
         seen = dict.fromkeys(("weights", "columns 0", "columns 1"), ones)
-        seen["mode 1"] = {"first": lift.design("mean", totals)[0]}
+        seen["mode 1"] = {
+            "first": self.tucker.design({CORE: shared[CORE]["mean"]}, mode, totals)[0]
+        }
         return AsMatrix(ModeUpdate(matrix, 0, scored).prepare(seen, key), lift)
 
     def _first_core(self, shared: Shared, rng: np.random.Generator) -> Shared:
