@@ -2,6 +2,7 @@
 
 For a row u, an entry has h, the product of the other modes' rows, and the value f = uᵀh. `own` is
 the rows being updated, padded like the table. Row i has the entries from starts[i] to stops[i].
+A row is held as a line, so each padded width is compiled once.
 """
 
 from __future__ import annotations

@@ -246,9 +246,6 @@ class TuckerCountOracle(CountOracle):
         self.spec = replace(model.spec, priors=(PROPER[Gamma],) * len(shape))
         self.model, self._fit = replace(model, spec=self.spec, core_prior=self.core_prior), np.nan
 
-    def with_a_bug(self):
-        return replace(self.model, core_prior=replace(self.core_prior, shape=2.5))
-
     def draw_prior(self, rng):
         sizes = [*zip(self.spec.shape, self.ranks, strict=True), self.ranks]
         *factors, core = (
