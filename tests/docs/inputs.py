@@ -24,6 +24,8 @@ def write_inputs(folder, client):
         "films.csv": pd.DataFrame({"item": range(33), "year": rng.integers(1950, 2020, 33)}),
         "plays.csv": rated.assign(rating=rated.rating.abs().round() + 1),
         "sales.csv": counts,
+        "next-days.csv": cube[:20].assign(day=cube.day + 8),
+        "triples.csv": pd.DataFrame(at.T[::3], columns=["head", "relation", "tail"]),
         **{f"days/{n}.csv": counts[counts.day == n].drop(columns="day") for n in range(2)},
     }
     for name, table in tables.items():

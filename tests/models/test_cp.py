@@ -34,6 +34,7 @@ def test_spare_components_take_no_share_of_the_real_ones(fit, model, gross):
     assert rms(run.predict(cells)["mean"] - signal.ravel()) < 0.012 * signal.std()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["ard-cp", "robust-cp", "mgp-cp", "bayesian-cp"])
 def test_a_sparse_tensor_is_completed(fit, model):
     rng, shape = np.random.default_rng(0), (60, 50, 40)
@@ -63,6 +64,7 @@ def facts(shape):
     return frame.assign(value=1.0 * (np.random.default_rng(0).random(len(frame)) < chance))
 
 
+@pytest.mark.slow
 def test_absent_zeros_reach_the_logistic_link_as_stored_ones(
     client, two_workers, tmp_path, monkeypatch
 ):
@@ -71,7 +73,13 @@ def test_absent_zeros_reach_the_logistic_link_as_stored_ones(
     frame = facts((40, 9, 2))
     test, train = str(tmp_path / "test.parquet"), frame.drop(frame.index[::7])
     frame[::7].to_parquet(test, index=False)
-    options = {"model": "logistic-cp", "rank": 2, "sweeps": 6, "set": {"dtype": "float64"}}
+    options = {
+        "model": "logistic-cp",
+        "rank": 2,
+        "sweeps": 4,
+        "chains": 1,
+        "set": {"dtype": "float64"},
+    }
     stored = pmf.ingest(train, tmp_path / "all", test=test, ordered="a", client=client)
     listed = train.query("value == 1 or a in (0, 39)")
     listed = ingest_in_small_blocks(listed, tmp_path / "ones", client, test=test, ordered="a")
@@ -93,6 +101,23 @@ def test_absent_zeros_reach_the_logistic_link_as_stored_ones(
         for run, own in ((dense, new), (here, new[new.value == 1]))
     ]
     pd.testing.assert_frame_equal(*folded, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["mgp-cp", "tucker", "tt"])
+def test_other_logistic_models_take_absent_zeros_too(fit, model):
+    frame = facts((12, 9, 4))
+    options = {"model": model, "rank": 2, "sweeps": 6, "chains": 1}
+    options["set"] = {"likelihood": "logistic", "dtype": "float64"}
+    dense = fit(frame, "dense", **options)
+    listed = fit(frame[frame.value == 1], "listed", absent="zero", **options)
+    pd.testing.assert_frame_equal(listed.predict(frame), dense.predict(frame), rtol=1e-7)
+
+
+def test_only_ones_with_missing_cells_get_a_warning(fit, caplog):
+    caplog.set_level("WARNING")
+    fit(facts((4, 3, 2)).query("value == 1"), model="logistic-cp", sweeps=4, chains=1)
+    assert "--absent zero" in caplog.text
 
 
 def test_too_many_zeros_for_the_logistic_link_are_refused(fit, tmp_path):

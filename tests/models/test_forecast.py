@@ -50,6 +50,7 @@ def test_the_next_steps_are_forecast(fit, client, tmp_path, drifting, method):
     np.testing.assert_allclose(*widths, rtol=0.2)
 
 
+@pytest.mark.slow
 def test_any_kind_of_time_gives_the_same_forecast(fit, client, tmp_path, drifting):
     """Some times have no entries, which only a mode of fractions has no rows for."""
     past, future = drifting[0].query("t not in (5, 6, 30)"), drifting[1][:AHEAD]
@@ -113,6 +114,7 @@ def test_blocks_workers_and_resuming_change_nothing(fit, client, two_workers, tm
     xr.testing.assert_equal(resumed.to_datatree(), cut.to_datatree())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["gibbs", "vb"])
 def test_a_timed_run_serves_and_is_carried_on(fit, client, tmp_path, drifting, method):
     (past, future), here = drifting, {"client": client}

@@ -188,6 +188,18 @@ def test_the_analytic_solution_finds_the_noise():
     assert chain.shared["noise_sd"] == pytest.approx(0.4, rel=0.03)
 
 
+@pytest.mark.parametrize("method", ["vb", "gibbs"])
+def test_student_samples_keep_large_ones_from_setting_the_components(fit, method):
+    sizes, signal = np.where(np.arange(120) % 10, 1, 8)[:, None], low_rank((120, 15), 3)
+    matrix, errors = sizes * noisy(signal, 0.5, missing=0.2), []
+    for likelihood in ("gaussian", "student"):
+        options = {"method": method, "rank": 8, "sweeps": 80, "set": {"likelihood": likelihood}}
+        run = fit(matrix, likelihood, model="bpca", chains=1, **options)
+        errors.append(rms((predicted(run, signal.shape) - signal)[sizes[:, 0] == 1]))
+    assert errors[1] < 0.8 * errors[0]
+    assert method == "gibbs" or run.summary()["effective_rank"] == 3
+
+
 def test_factor_analysis_finds_each_features_noise(fit):
     """The prior ties loadings to noise, so it overstates the noise of a very quiet feature."""
     sds, signal = np.repeat([0.1, 0.5, 2], 10), low_rank((300, 30), 3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,6 +33,8 @@ from pmf_dask.models.gaussian.walk import RandomWalk, WalkModel
 from pmf_dask.models.protocol import DataFacts
 from pmf_dask.models.request import Request
 from pmf_dask.models.zeros import with_zeros
+
+log = logging.getLogger(__name__)
 
 VAGUE = 1e-3
 # A floor under every component's variance. At the usual 1, spare components widen the intervals.
@@ -147,6 +150,8 @@ def binary(
     if request.absent == "zero":
         written_out = binary(replace(request, absent="missing"), with_zeros(facts), law, priors)
         return GaussianModel(replace(written_out.spec, reads_zeros=True))
+    if math.isclose(facts.mean, 1):
+        log.warning("Every entry is 1. If absent cells are 0, use logistic-cp with --absent zero.")
     share = min(max(facts.mean, 0.5 / facts.entries), 1 - 0.5 / facts.entries)
     spec = replace(
         base_spec(priors, request, replace(facts, mean=0.0, sd=1.0)),
