@@ -16,14 +16,17 @@ TENSORS = {
     "kinetic": lambda folder: np.load(folder / "kinetic.npz")["X"],
     "hangzhou-metro": lambda folder: scipy.io.loadmat(folder / "tensor.mat")["tensor"],
 }
-PRESETS = ("bayesian-cp", "tucker", "tt")
+FITS = {
+    "kinetic": ("bayesian-cp --rank 40", "tucker", "tt"),
+    "hangzhou-metro": ("bayesian-cp", "tucker", "tt"),
+}
 LARGE_SHAPE, LARGE_ENTRIES, LARGE_RANKS = (15000, 15000, 10000), 1_100_000, (4, 4, 4)
 LARGE_FITS = (
     "--model tucker --sweeps 60 --chains 1",
-    "--model tucker --method vb --sweeps 10",
+    "--model tucker --method vb --sweeps 36 --warmup 30",
     "--model tucker --rank 32 --sweeps 3 --chains 1",
     "--model tt --sweeps 60 --chains 1",
-    "--model tt --method vb --sweeps 10",
+    "--model tt --method vb --sweeps 36 --warmup 30",
 )
 
 
@@ -57,12 +60,12 @@ def half_held_out(bench: Bench, name: str) -> None:
         ]
         scores.write_bytes(subprocess.check_output(line))
     for fit, rmse in json.loads(scores.read_text()).items():
-        print_row(name, f"TensorLy {fit}", rmse, "", "")
-    for preset in PRESETS:
-        run = bench.fit(ingest(bench, folder), f"--model {preset} --sweeps 200")
+        print_row(name, f"TensorLy {fit}", rmse, "")
+    for flags in FITS[name]:
+        run = bench.fit(ingest(bench, folder), f"--model {flags} --sweeps 200 --chains 1")
         heldout = run["heldout"]
         coverage = f"{heldout['coverage_90']:.1%}"
-        print_row(name, f"{preset}, rank {run['rank']}", heldout["rmse"], coverage, run["verdict"])
+        print_row(name, f"{run['model']}, rank {run['rank']}", heldout["rmse"], coverage)
 
 
 def large(bench: Bench) -> None:
@@ -85,7 +88,7 @@ def large(bench: Bench) -> None:
 
 def main() -> None:
     bench = Bench.from_arguments(__doc__)
-    print_head("data", "fit", "RMSE", "90% coverage", "verdict")
+    print_head("data", "fit", "RMSE", "90% coverage")
     for name in filter(bench.wants, TENSORS):
         half_held_out(bench, name)
     if bench.wants("large"):
