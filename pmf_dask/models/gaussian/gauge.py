@@ -15,7 +15,7 @@ from pmf_dask.kernels.layout import Array
 from pmf_dask.models.bases import principal_bases
 from pmf_dask.models.gaussian.core import with_core
 from pmf_dask.models.gaussian.lift import narrowed
-from pmf_dask.models.gaussian.priors import NormalWishart, PlacedPrior
+from pmf_dask.models.gaussian.priors import NormalWishart
 from pmf_dask.models.gaussian.rotation import transform_sums
 from pmf_dask.models.gaussian.rows import transform_rows
 from pmf_dask.models.gaussian.spec import GaussianSpec
@@ -36,7 +36,8 @@ def regauge_train(spec: GaussianSpec, shared: Shared, rng: np.random.Generator) 
     assert isinstance(train, Train)
     shapes, bonds = train.shapes, [np.eye(rank) for rank in train.ranks]
     energies = [
-        shared[_prior_of(spec, m).name]["precision"][0, 0] * shared[f"mode {m}"]["second"][:-1, :-1]
+        shared[spec.factor_prior(m).name]["precision"][0, 0]
+        * shared[f"mode {m}"]["second"][:-1, :-1]
         for m in spec.modes
     ]
     for bond in range(len(bonds)):
@@ -78,7 +79,7 @@ def _best_under_wishart(
     spec: GaussianSpec, shared: Shared, mode: int, far: Array, far_lines: int
 ) -> Array:
     """With the mode's prior at its optimum for every basis."""
-    placed = _prior_of(spec, mode)
+    placed = spec.factor_prior(mode)
     prior, moments = placed.prior, placed.moments(shared, len(far))
     assert isinstance(prior, NormalWishart)
     weight, floor = prior.mean_weight + moments.mass, prior.inverse_scale
@@ -98,10 +99,6 @@ def _positive_root(a: Array, b: Array | float, c: float) -> Array:
     """Of ax² = bx + c, without cancellation."""
     far = np.abs(b) + np.sqrt(b * b + 4 * a * c)
     return np.where(b > 0, far / (2 * a), 2 * c / far)
-
-
-def _prior_of(spec: GaussianSpec, mode: int) -> PlacedPrior:
-    return next(placed for placed in spec.priors if placed.modes == (mode,) and not placed.on_bias)
 
 
 def _turned(

@@ -76,6 +76,9 @@ class GaussianSpec:
     def width(self, mode: int) -> int:
         return self.network.widths[mode] if self.network else self.rank
 
+    def factor_prior(self, mode: int) -> PlacedPrior:
+        return next(own for own in self.priors if mode in own.modes and not own.on_bias)
+
     def law_while(self, starting: bool) -> NoiseLaw | None:
         return self.law.while_held if self.law and starting else self.law
 

@@ -11,6 +11,7 @@ import numpy as np
 from pmf_dask.kernels.layout import Entries
 from pmf_dask.models import gamma
 from pmf_dask.models.gaussian.noise.law import FeatureLaw
+from pmf_dask.models.gaussian.priors import PlacedPrior
 from pmf_dask.models.gaussian.rows import drop_spread, keyed_normals, moment_sums, unknowns_of
 from pmf_dask.models.gaussian.spec import GaussianSpec
 from pmf_dask.models.gaussian.updates import ModeUpdate
@@ -29,6 +30,7 @@ from pmf_dask.models.protocol import (
 from pmf_dask.models.totals import total_step
 
 _ROBUST_MEAN_PASSES = 5
+_TENSOR_MEAN_SHARE = 0.25
 _REVIVAL = 1e-3  # enough for a component that the warm-up emptied to grow again
 
 
@@ -74,9 +76,7 @@ def _first_shared(spec: GaussianSpec, shared: Shared, rng: np.random.Generator) 
     shared = {
         placed.name: placed.prior.first_state(1, spec.start_bias_variance)
         if placed.on_bias
-        else placed.prior.first_state(
-            spec.width(placed.modes[0]), spec.start_variance_of(placed.modes[0])
-        )
+        else _first_factor_prior(spec, placed, rng)
         for placed in spec.priors
     }
     precision = spec.fixed_noise_precision or spec.start_noise_precision
@@ -87,6 +87,28 @@ def _first_shared(spec: GaussianSpec, shared: Shared, rng: np.random.Generator) 
         "intercept": spec.intercept_prior_mean,
         "intercept_variance": 0.0,
     }
+
+
+def _mean_share(spec: GaussianSpec) -> float:
+    """Of the factors' mean square at the start, the part that all rows of a mode have in common.
+
+    Through it, what two modes of a tensor do together shows as in a matrix, from far fewer entries
+    than a product of three random rows needs.
+    """
+    return _TENSOR_MEAN_SHARE if len(spec.shape) > 2 and not spec.nonnegative else 0.0
+
+
+def _first_factor_prior(
+    spec: GaussianSpec, placed: PlacedPrior, rng: np.random.Generator
+) -> Shared:
+    mode, share = placed.modes[0], _mean_share(spec)
+    width, variance = spec.width(mode), spec.start_variance_of(mode)
+    state = placed.prior.first_state(width, variance * (1 - share))
+    if not share:
+        return state
+    mean = math.sqrt(variance * share) * rng.choice([-1.0, 1.0], width)
+    shift = state["precision"] @ mean
+    return state | {"mean": mean, "shift": shift, "mean_energy": mean @ shift}
 
 
 def _feature_means(spec: GaussianSpec, shared: Shared, key: np.uint64) -> EntryUpdate:
@@ -113,8 +135,12 @@ def _random_rows(
     spec: GaussianSpec, mode: int, shared: Shared, key: np.uint64, rows: Rows, span: Span
 ) -> Sums:
     """Random means with zero covariance. Small means, or the prior's covariance, collapse VB."""
-    width = spec.width(mode)
-    factors = math.sqrt(spec.start_variance_of(mode)) * keyed_normals(key, span, width)
+    width, share = spec.width(mode), _mean_share(spec)
+    factors = math.sqrt(spec.start_variance_of(mode) * (1 - share)) * keyed_normals(
+        key, span, width
+    )
+    if share:
+        factors += shared[spec.factor_prior(mode).name]["mean"]
     if spec.scales:
         factors /= np.sqrt(rows["scale"][span.in_table, None])
     rows["mean"][span.in_table, :width] = np.abs(factors) if spec.nonnegative else factors
