@@ -15,7 +15,7 @@ from pmf_dask.engine.local import Cells, LocalChain
 from pmf_dask.errors import InputError
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.catalogue import PRESETS, Preset
-from pmf_dask.models.protocol import DataFacts, Rows, Shared, structure_of
+from pmf_dask.models.protocol import DataFacts, Rows, Shared
 from pmf_dask.models.spread import measure, sample_of
 from pmf_dask.models.structures.base import Structure
 from pmf_dask.options import FitOptions
@@ -65,7 +65,7 @@ class MatrixFit:
                     )
                 if is_last:
                     break
-        self._bases = _bases(reported, structure_of(model, 2))
+        self._bases = _bases(reported, model.structure)
         self.columns = np.mean([f[1] @ b[1] for f, b in zip(reported, self._bases, strict=True)], 0)
 
     @staticmethod

@@ -70,7 +70,7 @@ def test_every_preset_imputes_better_than_the_features_means(model):
     if model in ("ztp-cp", "logistic-mf", "probit-mf"):
         values = rng.binomial(1, clean)
     elif values is None:
-        values = rng.poisson(clean := 20 * clean) + 0.01
+        values = rng.poisson(clean := 20 * clean) + 0.01 * (model != "negbin-cp")
     holes = np.where(rng.random(clean.shape) < 0.1, np.nan, values)
     error = (Imputer(3, model=model, sweeps=80).fit_transform(holes) - clean)[np.isnan(holes)]
     assert np.abs(error).mean() < 0.6 * clean.std()

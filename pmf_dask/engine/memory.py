@@ -13,7 +13,7 @@ from pmf_dask.engine.deal import Deal
 from pmf_dask.engine.team import LEADER
 from pmf_dask.errors import InputError
 from pmf_dask.kernels.layout import Array
-from pmf_dask.models.protocol import Model, RawBlock, holds_every_row
+from pmf_dask.models.protocol import ExtraBytes, Model, RawBlock, holds_every_row
 from pmf_dask.storage.checkpoints import CHUNK_ROWS
 from pmf_dask.storage.dataset import BlockInfo, DatasetManifest
 from pmf_dask.workers.tasks import PROCESS_BYTES
@@ -141,7 +141,7 @@ def plan_memory(model: Model, data: DatasetManifest, capacities: Sequence[Capaci
     own, received, sent = _row_counts(deal, len(capacities), holds_every_row(model))
     travelling = travelling_bytes(model)
     rounds = [exchange_rounds(rows * travelling, len(capacities)) for rows in deal.shape]
-    budgets = []
+    budgets, extra = [], ExtraBytes.of(model)
     for member, offer in enumerate(capacities):
         dealt = {(m, n): blocks[m][n] for m in modes for n in deal.numbers(m, member)}
         rows = int((own[member] + received[member]).sum()) * (line + 4)
@@ -152,11 +152,11 @@ def plan_memory(model: Model, data: DatasetManifest, capacities: Sequence[Capaci
         scratch = offer.threads * max(
             longest * (_READ_BYTES + _READ_BYTES_PER_MODE * len(blocks)),
             _PACKET_COPIES * min(CHUNK_ROWS, int(own[member].max())) * line,
-            getattr(model, "scratch_bytes", 0),
+            extra.scratch,
         )
         if member == LEADER:  # it collects every block's sums, by default a matrix each
-            sums = max(getattr(model, "block_sums_bytes", 0), 8 * (model.rank + 2) ** 2)
-            scratch += max(map(len, blocks)) * sums + getattr(model, "leader_bytes", 0)
+            sums = max(extra.block_sums, 8 * (model.rank + 2) ** 2)
+            scratch += max(map(len, blocks)) * sums + extra.leader
         free = offer.usable - offer.taken - rows - exchange - scratch
         sizes = {key: cost.bytes(block) for key, block in dealt.items()}
         ends = np.cumsum(list(sizes.values()))

@@ -201,14 +201,6 @@ def fill_log_gamma(key: np.uint64, first_row: int, shape: Array, out: Array) -> 
 
 
 @kernel
-def fill_poisson(key: np.uint64, first_row: int, mean: Array, out: Array) -> None:
-    for row in range(out.shape[0]):
-        stream = row_stream(key, first_row + row)
-        for column in range(out.shape[1]):
-            out[row, column], stream = poisson(mean[row, column], 0.0, stream)
-
-
-@kernel
 def fill_normal(key: np.uint64, first_row: int, out: Array) -> None:
     """Fill (rows, columns) with the start of each row's stream."""
     for row in range(out.shape[0]):

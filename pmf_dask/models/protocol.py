@@ -16,7 +16,6 @@ import numpy as np
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.domains import Domain
 from pmf_dask.models.structures.base import Structure
-from pmf_dask.models.structures.cp import CP
 
 Rows = dict[str, Array]  # one line per row, all modes in one table
 Shared = dict[str, Any]  # numbers, arrays and dicts of these; never changed in place
@@ -119,8 +118,16 @@ def holds_every_row(model: Model) -> bool:
     return getattr(model, "holds_every_row", False)
 
 
-def structure_of(model: Any, order: int) -> Structure:
-    return getattr(model, "structure", None) or CP((model.rank,), order, model.rotates)
+class ExtraBytes(NamedTuple):
+    """Memory that a model may need beyond its rows and blocks. It names each as NAME_bytes."""
+
+    scratch: int  # on each thread
+    block_sums: int  # for what one block returns
+    leader: int  # once, where the global values are computed
+
+    @classmethod
+    def of(cls, model: Model) -> ExtraBytes:
+        return cls(*(getattr(model, f"{name}_bytes", 0) for name in cls._fields))
 
 
 class Model(Protocol):
@@ -129,6 +136,9 @@ class Model(Protocol):
     @property
     def rank(self) -> int:
         """The length of the widest mode's factors."""
+
+    @property
+    def structure(self) -> Structure: ...
 
     @property
     def likelihood(self) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pmf_dask.kernels.layout import Array
-from pmf_dask.models.protocol import Model, structure_of
+from pmf_dask.models.protocol import Model
 from pmf_dask.models.structures.base import Whole
 from pmf_dask.results.structure import component_names
 from pmf_dask.results.tasks import map_in_order
@@ -113,7 +113,7 @@ def write_draws(
 def _aligning_bases(
     model: Model, wholes: Sequence[Whole], moments: list[Array], reference: int
 ) -> Array:
-    structure = structure_of(model, len(moments))
+    structure = model.structure
     target = structure.balanced(wholes[reference], [own[reference, 0] for own in moments])
     bases = np.zeros((len(wholes), len(moments), model.rank, model.rank))
     for draw, whole in enumerate(wholes):

@@ -13,7 +13,7 @@ from pmf_dask.diagnostics import heldout, theory
 from pmf_dask.diagnostics.convergence import PREDICTION, Convergence
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.predictive import PREDICTIVES
-from pmf_dask.models.protocol import HasSideWeights, Model, structure_of
+from pmf_dask.models.protocol import HasSideWeights, Model
 from pmf_dask.models.structures.base import Whole
 from pmf_dask.models.structures.cp import CP
 from pmf_dask.results.factors import RowWriter, write_draws, write_state
@@ -66,7 +66,7 @@ class RunWriter:
         self.checksums: dict[str, str] = {}
         self.shared = [[read_packet(out, d.shared) for d in chain] for chain in outcome.draws]
         self.reports = [[model.report_shared(shared) for shared in chain] for chain in self.shared]
-        self.structure = structure_of(model, len(data.shape))
+        self.structure = model.structure
         self.layout = self._layout()
 
     def write(self) -> None:

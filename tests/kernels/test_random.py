@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from numba import njit
 from scipy import stats
 
 from pmf_dask.kernels.random import (
@@ -7,9 +8,16 @@ from pmf_dask.kernels.random import (
     _HEIGHTS,
     fill_log_gamma,
     fill_normal,
-    fill_poisson,
     make_key,
+    poisson,
+    row_stream,
 )
+
+
+@njit
+def fill_poisson(key, mean, out):
+    for row in range(len(out)):
+        out[row], _ = poisson(mean, 0.0, row_stream(key, row))
 
 
 def normals(key, rows, columns, first_row=0):
@@ -52,6 +60,5 @@ def test_log_gamma_draws_follow_their_law_without_underflow(shape):
 
 @pytest.mark.parametrize("mean", [0.0, 0.2, 30.0])
 def test_poisson_draws_have_the_right_moments(mean):
-    out = np.empty((20_000, 8))
-    fill_poisson(make_key(0), 0, np.full(out.shape, mean), out)
+    fill_poisson(make_key(0), mean, out := np.empty(160_000))
     assert (out.mean(), out.var()) == pytest.approx((mean, mean), rel=0.02)

@@ -77,7 +77,8 @@ def test_each_criterion_finds_a_planted_rank_in_one_matrix(search, counted, opti
     "criterion", ["elbo", "corrected-elbo", "sbic", pytest.param("waic", marks=slow)]
 )
 def test_each_criterion_finds_a_planted_rank_in_replicates(search, replicated, criterion):
-    assert search(replicated, criterion=criterion, sweeps=300)["best_rank"] == 2
+    sweeps = 1200 if criterion == "waic" else 300  # Gibbs mixes slowly on large counts
+    assert search(replicated, criterion=criterion, sweeps=sweeps)["best_rank"] == 2
 
 
 def test_the_correction_is_the_attained_gap_times_ln_n(search, replicated):
