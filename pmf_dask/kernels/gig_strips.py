@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pmf_dask.kernels.jit import inlined, part
+from pmf_dask.kernels.jit import inlined
 from pmf_dask.kernels.layout import Array
 from pmf_dask.kernels.random import Stream, uniform
 from pmf_dask.kernels.vectors import peek
@@ -70,7 +70,7 @@ def strips() -> Array:
     return table.ravel()
 
 
-@part
+@inlined
 def _doubtful(square: float, share: float, strip: Any, area: float, stream: Stream) -> Any:
     """A point of the strip at this share of its height: its σ, or 0 if it is above the density."""
     (start, width), (u, stream) = strip, uniform(stream)
@@ -79,13 +79,29 @@ def _doubtful(square: float, share: float, strip: Any, area: float, stream: Stre
 
 
 @inlined
+def _pick_strip(square: float, table: Array, stream: Stream) -> tuple[int, int, float, Stream]:
+    """Where its range's line and the strip begin in the table, and a share of its height."""
+    bits = int(np.float64(square).view(np.int64) >> _SHIFT)
+    line = _LINE * (min(max(bits, _FIRST), _LAST - 1) - _FIRST)
+    u, stream = uniform(stream)
+    place = u * peek(table, line)
+    return line, line + 2 + 3 * int(place), place - int(place), stream
+
+
+@inlined
+def try_precision(square: float, table: Array, stream: Stream) -> tuple[float, bool]:
+    """The first try of `draw_sd`, without a branch: its 1/σ², and whether that stands."""
+    _, at, share, _ = _pick_strip(square, table, stream)
+    sure = peek(table, at + 2)
+    inverse = sure / (peek(table, at) * sure + peek(table, at + 1) * share)
+    return inverse * inverse, (share < sure) & (square < LARGEST_SQUARE)
+
+
+@inlined
 def draw_sd(square: float, table: Array, stream: Stream) -> float:
     """For r² under LARGEST_SQUARE, from the table of `strips`."""
-    line = _LINE * max(int(np.float64(square).view(np.int64) >> _SHIFT) - _FIRST, 0)
     while True:
-        u, stream = uniform(stream)
-        place = u * peek(table, line)
-        at, share = line + 2 + 3 * int(place), place - int(place)
+        line, at, share, stream = _pick_strip(square, table, stream)
         start, width, sure = peek(table, at), peek(table, at + 1), peek(table, at + 2)
         if share < sure:
             return start + width * share / sure

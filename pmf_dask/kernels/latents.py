@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from pmf_dask.kernels.gig_strips import GIG_RATE, LARGEST_SQUARE, draw_sd, strips
+from pmf_dask.kernels.gig_strips import GIG_RATE, LARGEST_SQUARE, draw_sd, strips, try_precision
 from pmf_dask.kernels.jit import inlined, kernel, part
 from pmf_dask.kernels.layout import Array
 from pmf_dask.kernels.random import Stream, normal, normal_above, row_stream, uniform
@@ -33,8 +33,11 @@ def draw_latents(
 ) -> Array:
     """The block's rows start at `position` in their mode. `cell` tells a row's entries apart."""
     out = np.empty_like(given)
-    table = strips() if law == Law.LAPLACE_GIG_WEIGHT else np.empty(0)
-    _draw(int(law), given, key, position, indptr, cell, table, out)
+    if law == Law.LAPLACE_GIG_WEIGHT:
+        doubts = np.empty(2 * len(given), np.int64)
+        _draw_gig(given, key, position, indptr, cell, strips(), doubts, out)
+    else:
+        _draw(int(law), given, key, position, indptr, cell, out)
     return out
 
 
@@ -151,7 +154,6 @@ def _draw(
     position: int,
     indptr: Array,
     cell: Array,
-    table: Array,
     out: Array,
 ) -> None:
     for row in range(len(indptr) - 1):
@@ -162,12 +164,6 @@ def _draw(
                 value, _ = _gamma(g, stream)
             elif law == Law.LAPLACE_WEIGHT:
                 value, _ = _inverse_gaussian(g, stream)
-            elif law == Law.LAPLACE_GIG_WEIGHT and g * g < LARGEST_SQUARE:
-                value = draw_sd(g * g, table, stream)
-                value = 1 / (value * value)
-            elif law == Law.LAPLACE_GIG_WEIGHT:
-                root, stream = _gig_root(g, stream)
-                value = root * root * _inverse_gaussian(g * root, stream)[0]
             elif law == Law.POLYA_GAMMA:
                 value, _ = _polya_gamma(g, stream)
             elif law == Law.POSITIVE_NORMAL:
@@ -177,3 +173,35 @@ def _draw(
             else:
                 value, _ = uniform(stream)
             poke(out, entry, value)
+
+
+@kernel
+def _draw_gig(
+    given: Array,
+    key: np.uint64,
+    position: int,
+    indptr: Array,
+    cell: Array,
+    table: Array,
+    doubts: Array,
+    out: Array,
+) -> None:
+    """The few entries whose first try fails wait in `doubts`, so that no branch stalls the rest."""
+    count = 0
+    for row in range(len(indptr) - 1):
+        row_key = row_stream(key, position + row)
+        for entry in range(peek(indptr, row), peek(indptr, row + 1)):
+            g, stream = np.float64(peek(given, entry)), row_stream(row_key, peek(cell, entry))
+            value, stands = try_precision(g * g, table, stream)
+            poke(out, entry, value)
+            poke(doubts, count, entry), poke(doubts, count + 1, np.int64(stream))
+            count += 2 * (not stands)
+    for at in range(0, count, 2):
+        entry, stream = peek(doubts, at), np.uint64(peek(doubts, at + 1))
+        g = np.float64(peek(given, entry))
+        if g * g < LARGEST_SQUARE:
+            sd = draw_sd(g * g, table, stream)
+            poke(out, entry, 1 / (sd * sd))
+        else:
+            root, stream = _gig_root(g, stream)
+            poke(out, entry, root * root * _inverse_gaussian(g * root, stream)[0])

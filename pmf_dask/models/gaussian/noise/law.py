@@ -40,7 +40,8 @@ class Seen:
     def squares(self) -> Array:
         """⟨r²⟩ in units of the noise."""
         squares = self.residual * self.residual
-        squares += self.variance
+        if np.ndim(self.variance):
+            squares += self.variance
         squares *= self.precision
         return squares
 
