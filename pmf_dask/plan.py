@@ -96,7 +96,7 @@ def check(options: FitOptions) -> tuple[str, Settings]:
 
 def settle(options: FitOptions, shape: tuple[int, ...]) -> tuple[Request, Schedule]:
     method, settings = check(options)
-    schedule = _schedule(options, method, settings)
+    schedule = _schedule(options, method, settings, len(shape))
     structure = PRESETS[options.model].structure.of(options.rank, shape)
     request = Request(
         method=method,
@@ -158,10 +158,10 @@ def _require_free_names(request: Request, model: str, names: list[str]) -> None:
         )
 
 
-def _schedule(options: FitOptions, method: str, settings: Settings) -> Schedule:
+def _schedule(options: FitOptions, method: str, settings: Settings, order: int) -> Schedule:
     warmup, is_warm = options.warmup, options.init is not None
     if method not in SAMPLERS:
-        usual_warmup = PRESETS[options.model].warmup(method)
+        usual_warmup = PRESETS[options.model].warmup(method, order)
         if is_warm and method in VARIATIONAL:  # nothing need be held while the rows come to fit
             usual_warmup = 0
         cap = options.sweeps or OPTIMIZER_CAP + (warmup or 0)

@@ -240,7 +240,7 @@ def test_a_very_sparse_tensor_is_found_through_its_pairs_of_modes(preset):
     rows = [rng.normal(0.6, 1, (size, 2))[at] for size, at in zip(shape, cells.T, strict=True)]
     signal, trained = np.prod(rows, axis=0).sum(axis=1), rng.random(len(cells)) < 0.95
     values = rng.normal(signal, 0.3)[trained]
-    model = build_model(preset, "gibbs", 3, facts_of(shape, values), warmup=40, dtype="float32")
+    model = build_model(preset, "gibbs", 5, facts_of(shape, values), warmup=40, dtype="float32")
     chain = Chain(model, shape, cells[trained], values).sweep(50)
     assert (
         chain.watch(cells[~trained])["prediction"] - signal[~trained]

@@ -19,6 +19,7 @@ from pmf_dask.models.protocol import DataFacts, Model
 from pmf_dask.models.request import Request
 
 GAUSSIAN_WARMUPS = (10, 40)
+SEARCH_WARMUPS = (40, 60)  # of a tensor, which are by Gibbs
 _SHORT_WARMUPS = (10, 10)  # for point methods that go on learning the noise
 _REGROUPING_WARMUPS = (45, 45)
 EACH_ZERO = "every zero would need a latent of its own, which makes the data dense"
@@ -40,7 +41,7 @@ def _quadratic(
     **more: Any,
 ) -> Preset:
     absents = ("missing",) if "not_zero" in more else MISSING_FIRST
-    more = {"warmups": GAUSSIAN_WARMUPS} | more
+    more = {"warmups": GAUSSIAN_WARMUPS, "tensor_warmups": SEARCH_WARMUPS} | more
     return Preset(description, methods, build, absents, settings, ("covariance",), **more)
 
 
@@ -81,7 +82,10 @@ def _cp(
     *settings: str,
     **more: Any,
 ) -> Preset:
-    build, more = partial(gaussian.regrouping, build), more | {"warmups": _REGROUPING_WARMUPS}
+    build, more = (
+        partial(gaussian.regrouping, build),
+        more | {"tensor_warmups": _REGROUPING_WARMUPS},
+    )
     return _quadratic(description, (method,), build, ("dtype", *settings), **more)
 
 

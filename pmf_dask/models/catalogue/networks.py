@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from pmf_dask.models.catalogue.gaussian import EACH_ZERO
+from pmf_dask.models.catalogue.gaussian import EACH_ZERO, SEARCH_WARMUPS
 from pmf_dask.models.catalogue.preset import MISSING_FIRST, Preset
 from pmf_dask.models.gaussian import networks
 from pmf_dask.models.gaussian.noise.binary import Logistic, Probit
@@ -39,7 +39,7 @@ def _network(description: str, build: Callable[..., Model], structure: type[Stru
         build,
         MISSING_FIRST,
         settings,
-        warmups=(30, 60),
+        warmups=SEARCH_WARMUPS,
         weighs=True,
         structure=structure,
     )

@@ -34,6 +34,7 @@ class Preset:
     settings: tuple[str, ...] = ("dtype",)
     variational_settings: tuple[str, ...] = ()
     warmups: tuple[int, int] = (0, 0)  # by default, of the variational and of the point methods
+    tensor_warmups: tuple[int, int] | None = None  # where a tensor needs longer ones
     max_order: int | None = None
     robust: bool = False  # its units come from the median, not from the mean
     feature_means: bool = False  # and from the spread about each feature's own centre
@@ -51,8 +52,9 @@ class Preset:
         variational = self.variational_settings * (method in VARIATIONAL)
         return sorted({*self.settings, *variational, *METHOD_SETTINGS[method]})
 
-    def warmup(self, method: str) -> int:
-        return self.warmups[method not in VARIATIONAL]
+    def warmup(self, method: str, order: int = 2) -> int:
+        has_own = order > 2 and method != "svi" and self.tensor_warmups
+        return (has_own or self.warmups)[method not in VARIATIONAL]
 
 
 MISSING_FIRST, ZERO_FIRST = ("missing", "zero"), ("zero", "missing")

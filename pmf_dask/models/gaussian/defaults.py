@@ -22,8 +22,6 @@ MAX_COVARIANCE_WORK = 2**31
 # slowly, so it starts small; but from 0.01, real ones of sparse data take hundreds of sweeps to
 # grow. VB prunes for good, so it starts large.
 SAMPLER_START, OPTIMIZER_START = (0.1, 2.0), (1.0, 10.0)
-# If the noise of a sparse tensor falls before its structure is found, the rows overfit and stay so.
-TENSOR_SAMPLER_START = (1.0, 2.0)
 
 Priors = Callable[[tuple[int, ...], float, Request], list[PlacedPrior]]
 
@@ -51,8 +49,8 @@ def base_spec(
     if settings.prior_sd is not None:
         variance = (settings.prior_sd / scale ** (1 / order)) ** 2
     biases = [PlacedPrior(NormalWishart(), (mode,), on_bias=True) for mode in modes]
-    sampler_start = SAMPLER_START if order == 2 else TENSOR_SAMPLER_START
-    start_signal, start_noise = sampler_start if request.method == "gibbs" else OPTIMIZER_START
+    starts_small = request.method == "gibbs" and order == 2  # a tensor would not grow from there
+    start_signal, start_noise = SAMPLER_START if starts_small else OPTIMIZER_START
     stochastic = request.method == "svi"
     return GaussianSpec(
         shape=facts.shape,

@@ -112,7 +112,7 @@ class GaussianModel(Reporting):
         method, learn, starting = phase
         steps: list[Step] = []
         keeps_basis = spec.stochastic or spec.flat or spec.network or spec.time is not None
-        if method == "vb" and learn and number > 1 and not keeps_basis:
+        if self.changes_basis(number) and not keeps_basis:
             steps += rotation_steps(spec)
         if method not in ("gibbs", "vb") and number == spec.warmup + 1:
             steps += start.point_steps(spec)
@@ -128,6 +128,12 @@ class GaussianModel(Reporting):
         if spec.method != "gibbs":
             steps.append(GlobalStep(partial(self._judge, method, number)))
         return steps
+
+    def changes_basis(self, number: int) -> bool:
+        """VB does, from the sums of a sweep of VB."""
+        phase = self._phase(number)
+        follows_vb = number > 1 and self._phase(number - 1).method == "vb"
+        return phase.method == "vb" and phase.learn and follows_vb
 
     def before_rows(self, number: int, phase: Phase) -> list[Step]:
         """Global solves."""
@@ -167,13 +173,15 @@ class GaussianModel(Reporting):
         So a point method learns them during its warm-up, and then holds them.
         """
         spec = self.spec
+        if number > spec.warmup:
+            return Phase(spec.method, learn=spec.method in ("gibbs", "vb"), starting=False)
+        if spec.searches:
+            is_held = number <= min(TENSOR_HELD_SWEEPS, spec.warmup // 2)
+            has_draws = is_held or spec.law is None or spec.law.has_draws
+            return Phase("gibbs" if has_draws else "vb", learn=not is_held, starting=is_held)
         held = spec.warmup if spec.method == "vb" else min(HELD_SWEEPS, spec.warmup // 2)
-        if number > spec.warmup and spec.method not in ("gibbs", "vb"):
-            return Phase(spec.method, learn=False, starting=False)
         method = spec.method if spec.method in ("gibbs", "vb") else spec.warmup_method
-        if method == "gibbs" and len(spec.shape) > 2:
-            held = min(TENSOR_HELD_SWEEPS, spec.warmup // 2)
-        elif method == "gibbs" and (spec.law is None or spec.law.while_held is spec.law):
+        if method == "gibbs" and (spec.law is None or spec.law.while_held is spec.law):
             held = 0
         return Phase(method, learn=number > held, starting=number <= held)
 

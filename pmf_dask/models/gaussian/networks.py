@@ -16,7 +16,6 @@ from pmf_dask.models.gaussian.gauge import regauge_train, regauge_tucker, turnin
 from pmf_dask.models.gaussian.model import GaussianModel, Phase
 from pmf_dask.models.gaussian.noise.binary import Logistic, Probit
 from pmf_dask.models.gaussian.noise.law import NoiseLaw
-from pmf_dask.models.gaussian.noise.outliers import RelevantOutliers
 from pmf_dask.models.gaussian.presets import binary, bpmf, build, isotropic
 from pmf_dask.models.gaussian.spec import GaussianSpec
 from pmf_dask.models.protocol import DataFacts, GlobalStep, Shared, Step
@@ -26,34 +25,16 @@ from pmf_dask.models.structures.network import Network
 from pmf_dask.models.structures.train import Train
 from pmf_dask.models.structures.tucker import CORE, CORE_VARIANCE, Tucker
 
-SEARCH_SWEEPS = 20
-
 
 @dataclass(frozen=True)
 class NetworkModel(GaussianModel):
     scratch_bytes = SCRATCH_BYTES
 
-    def regauges(self, number: int) -> bool:
-        """It needs the sums of a sweep of VB."""
-        return self.spec.method == "vb" and number > self.spec.warmup + 1
-
-    def _phase(self, number: int) -> Phase:
-        """Every method warms up by Gibbs, at first with noise as large as the data.
-
-        If the noise falls before the structure is found, the rows overfit and stay so.
-        """
-        spec = self.spec
-        if number <= min(SEARCH_SWEEPS, spec.warmup * 2 // 3):
-            return Phase("gibbs", learn=False, starting=True)
-        if number <= spec.warmup:
-            return Phase(spec.warmup_method, learn=True, starting=False)
-        return Phase(spec.method, learn=spec.method in ("gibbs", "vb"), starting=False)
-
 
 @dataclass(frozen=True)
 class TrainModel(NetworkModel):
     def before_rows(self, number: int, phase: Phase) -> list[Step]:
-        if not self.regauges(number):
+        if not self.changes_basis(number):
             return []
         return [GlobalStep(partial(regauge_train, self.spec)), *turning_steps(self.spec)]
 
@@ -83,7 +64,7 @@ class TuckerModel(NetworkModel):
         if number == 1:
             return []
         update = self.core_update(phase.method, phase.starting)
-        if not (isinstance(update, DirectUpdate) and self.regauges(number)):
+        if not (isinstance(update, DirectUpdate) and self.changes_basis(number)):
             return update.steps
         update = replace(update, with_gram=partial(regauge_tucker, self.spec))
         return [*update.steps, *turning_steps(self.spec)]
@@ -134,6 +115,4 @@ def _spec(
         rank=max(structure.widths),
         network=structure,
         start_variance=terms ** (-1 / structure.order),
-        start_noise_precision=1.0,
-        warmup_method="vb" if isinstance(law, RelevantOutliers) else "gibbs",  # it has no draws
     )

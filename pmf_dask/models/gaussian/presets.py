@@ -11,7 +11,7 @@ import numpy as np
 
 from pmf_dask.errors import InputError
 from pmf_dask.models.gaussian.constrained import Pattern, PatternPrior
-from pmf_dask.models.gaussian.defaults import TENSOR_SAMPLER_START, Priors, base_spec
+from pmf_dask.models.gaussian.defaults import Priors, base_spec
 from pmf_dask.models.gaussian.markov import MarkovGig, MarkovModel
 from pmf_dask.models.gaussian.model import GaussianModel
 from pmf_dask.models.gaussian.noise.binary import Logistic, Probit
@@ -168,7 +168,7 @@ def regrouping(
     model = build(request.with_settings(biases=False), facts)
     if len(facts.shape) == 2:  # a rotation does the same for a matrix
         return model
-    return RegroupingModel(replace(model.spec, start_noise_precision=TENSOR_SAMPLER_START[1]))
+    return RegroupingModel(model.spec)
 
 
 def bayesian_cp(request: Request, facts: DataFacts) -> GaussianModel:

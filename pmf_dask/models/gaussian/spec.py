@@ -111,9 +111,21 @@ class GaussianSpec:
         return self.law is not None and self.law.domain == BINARY
 
     @property
+    def searches(self) -> bool:
+        """Whether it warms up by Gibbs, at first with noise as large as the data.
+
+        If a tensor's noise falls before its structure is found, the rows overfit and stay so.
+        """
+        is_special = self.nonnegative or self.flat or self.stochastic or self.scales or self.designs
+        is_tensor = len(self.shape) > 2 or self.network is not None
+        return is_tensor and (self.method == "gibbs" or not is_special)
+
+    @property
     def needs_cells(self) -> bool:
         draws = self.law is not None or self.named_entries
-        return self.warmup_method == "gibbs" or (self.method == "gibbs" and draws)
+        return self.warmup_method == "gibbs" or (
+            draws and (self.method == "gibbs" or self.searches)
+        )
 
     def start_variance_of(self, mode: int) -> float:
         """Under PCA the samples have unit size, and the features carry the signal's."""

@@ -79,7 +79,7 @@ def _first_shared(spec: GaussianSpec, shared: Shared, rng: np.random.Generator) 
         else _first_factor_prior(spec, placed, rng)
         for placed in spec.priors
     }
-    precision = spec.fixed_noise_precision or spec.start_noise_precision
+    precision = spec.fixed_noise_precision or (1.0 if spec.searches else spec.start_noise_precision)
     if spec.law:
         shared["law"] = spec.law.first_state(precision)
     return shared | {

@@ -61,6 +61,7 @@ class NoiseLaw(ABC):
     likelihood: ClassVar[str]  # its name among the predictives
     domain: ClassVar[domains.Domain] = domains.REAL
     scale_mixture: ClassVar[bool] = False  # then τ follows from the weighted squares of any pass
+    has_draws: ClassVar[bool] = True  # of its latents
     period: ClassVar[int] = 0  # sweeps from one pass of its own to the next; 0 for none
     tail_name: ClassVar[str | None] = None  # of the parameter that each feature has
 

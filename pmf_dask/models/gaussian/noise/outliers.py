@@ -191,6 +191,7 @@ class RelevantOutliers(Robust, LearnedLaw):
     """
 
     likelihood = "contaminated"
+    has_draws = False
 
     def first_state(self, precision: float) -> Shared:
         return {"penalty": 0.0, "share": 0.05, "variance": 100 / precision}
