@@ -17,18 +17,24 @@ from pmf_dask.kernels.vectors import (
     like,
     load,
     peek,
+    pick,
     poke,
     prefetch,
     repeat,
     store,
     swap_float_mode,
     total,
+    totals,
 )
 
 
 def fitted_moments(entries: Entries, first: int, table: Table) -> tuple[Array, Array]:
     """For a block that starts at `first` in the table. Points and draws have no variances."""
     dtype, count, size = table.mean.dtype, len(entries.value), table.spread.shape[1]
+    if not size and entries.others.shape[1] == 1:
+        mean = np.empty(count + LANES, dtype)
+        _matrix_values(entries.indptr, entries.others, first, table, mean)
+        return mean[:count], mean[:0]
     mean, variance = np.empty(count, dtype), np.empty(count if size else 0, dtype)
     own, product = np.empty(2 * size, dtype), np.empty(table.mean.shape[1] + size, dtype)
     _moments(entries.indptr, entries.others, first, table, own, product, mean, variance)
@@ -80,6 +86,31 @@ def _dot(left: Array, at: int, right: Array, other: int, width: int) -> float:
 
 
 @kernel
+def _matrix_values(indptr: Array, index: Array, first: int, table: Table, out: Array) -> None:
+    """Eight entries at a time. What runs past a row's end is overwritten by the next row."""
+    float_mode = swap_float_mode(FLUSH_DENORMALS)
+    means, width, last = table.mean, table.mean.shape[1], len(index) - 1
+    for row in range(first, first + len(indptr) - 1):
+        for entry in range(peek(indptr, row - first), peek(indptr, row - first + 1), LANES):
+            for ahead in range(entry + AHEAD, min(entry + AHEAD + LANES, last)):
+                prefetch_row(table, peek(index, ahead))
+            a, b = peek(index, entry), peek(index, min(entry + 1, last))
+            c, d = peek(index, min(entry + 2, last)), peek(index, min(entry + 3, last))
+            e, f = peek(index, min(entry + 4, last)), peek(index, min(entry + 5, last))
+            g, h = peek(index, min(entry + 6, last)), peek(index, min(entry + 7, last))
+            s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = like(means, 0.0)
+            for q in range(0, width, LANES):
+                u = load(means, row * width + q)
+                s0, s1 = s0 + u * load(means, a * width + q), s1 + u * load(means, b * width + q)
+                s2, s3 = s2 + u * load(means, c * width + q), s3 + u * load(means, d * width + q)
+                s4, s5 = s4 + u * load(means, e * width + q), s5 + u * load(means, f * width + q)
+                s6, s7 = s6 + u * load(means, g * width + q), s7 + u * load(means, h * width + q)
+            biases = repeat(table.bias, row) + pick(table.bias, (a, b, c, d, e, f, g, h))
+            store(out, entry, biases + totals((s0, s1, s2, s3, s4, s5, s6, s7)))
+    swap_float_mode(float_mode)
+
+
+@kernel
 def _moments(
     indptr: Array,
     index: Array,
@@ -101,13 +132,10 @@ def _moments(
             prefetch_row(table, peek(index, min(entry + AHEAD, last)))
             offset = peek(bias, row) + peek(bias, other)
             poke(mean, entry, offset + _dot(means, row * width, means, other * width, width))
-            if size:
-                for q in range(0, size if size > width else 0, 2 * LANES):
-                    prefetch(spread, peek(index, min(entry + 2, last)) * size + q)
-                unsure = _variance(own, means, other * width, spread, other * size, width)
-                poke(
-                    variance, entry, unsure + peek(bias_variance, row) + peek(bias_variance, other)
-                )
+            for q in range(0, size if size > width else 0, 2 * LANES):
+                prefetch(spread, peek(index, min(entry + 2, last)) * size + q)
+            unsure = _variance(own, means, other * width, spread, other * size, width)
+            poke(variance, entry, unsure + peek(bias_variance, row) + peek(bias_variance, other))
         for entry in range(start, stop if others > 1 else start):
             multiply_rows(table, index, entry, product)
             mean[entry] = bias[row] + _dot(means, row * width, product, 0, width)

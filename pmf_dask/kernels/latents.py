@@ -10,7 +10,7 @@ import numpy as np
 from pmf_dask.kernels.gig_strips import GIG_RATE, LARGEST_SQUARE, draw_sd, strips, try_precision
 from pmf_dask.kernels.jit import inlined, kernel, part
 from pmf_dask.kernels.layout import Array
-from pmf_dask.kernels.random import Stream, normal, normal_above, row_stream, uniform
+from pmf_dask.kernels.random import Stream, normal, normal_above, row_stream, try_normal, uniform
 from pmf_dask.kernels.vectors import peek, poke
 
 _SERIES_SWITCH = 0.64  # where Devroye's two series for the Jacobi density meet
@@ -32,43 +32,57 @@ def draw_latents(
     law: Law, given: Array, key: np.uint64, position: int, indptr: Array, cell: Array
 ) -> Array:
     """The block's rows start at `position` in their mode. `cell` tells a row's entries apart."""
-    out = np.empty_like(given)
+    out, streams = np.empty_like(given), np.empty(len(given), np.uint64)
+    table = strips() if law == Law.LAPLACE_GIG_WEIGHT else np.empty(0)
+    _name_entries(key, position, indptr, cell, streams)
     if law == Law.LAPLACE_GIG_WEIGHT:
-        doubts = np.empty(2 * len(given), np.int64)
-        _draw_gig(given, key, position, indptr, cell, strips(), doubts, out)
+        _try_gig(given, streams, table, out)
+    elif law in (Law.GAMMA, Law.LAPLACE_WEIGHT):
+        _try(int(law), given, streams, out)
     else:
-        _draw(int(law), given, key, position, indptr, cell, out)
+        out.fill(np.nan)
+    _draw(int(law), given, streams, table, np.flatnonzero(np.isnan(out)), out)
     return out
 
 
 @inlined
-def _gamma(shape: float, stream: Stream) -> tuple[float, Stream]:
-    """By Marsaglia and Tsang, with a squeeze that tightens as the shape grows."""
+def _gamma_point(shape: float, z: float, u: float) -> tuple[float, bool]:
+    """Marsaglia and Tsang's proposal, and a squeeze that tightens as the shape grows."""
     d = shape - 1 / 3
-    c = 1 / math.sqrt(9 * d)
-    while True:
-        z, stream = normal(stream)
-        u, stream = uniform(stream)
-        t = c * z
-        v = (1 + t) * (1 + t) * (1 + t)
-        if (1 - u) * min(1 + t, 1.0) > 0.75 * d * (t * t) * (t * t):
-            return d * v, stream
-        if v <= 0:
-            continue
-        if not math.log(u) >= z * z / 2 + d * (1 - v + math.log(v)):  # NaN leaves by this way
-            return d * v, stream
+    t = z / math.sqrt(9 * d)
+    return d * (1 + t) * (1 + t) * (1 + t), (1 - u) * min(1 + t, 1.0) > 0.75 * d * (t * t) * (t * t)
 
 
 @inlined
-def _inverse_gaussian(inverse_mean: float, stream: Stream) -> tuple[float, Stream]:
+def _gamma(shape: float, stream: Stream) -> tuple[float, Stream]:
+    d = shape - 1 / 3
+    while True:
+        z, stream = normal(stream)
+        u, stream = uniform(stream)
+        value, is_sure = _gamma_point(shape, z, u)
+        if is_sure:
+            return value, stream
+        if value <= 0:
+            continue
+        if not math.log(u) >= z * z / 2 + d - value + d * math.log(value / d):  # NaN leaves here
+            return value, stream
+
+
+@inlined
+def _inverse_gaussian_of(inverse_mean: float, z: float, u: float) -> float:
     """Of shape 1, by Michael, Schucany and Haas, in a form that allows an infinite mean."""
-    z, stream = normal(stream)
-    u, stream = uniform(stream)
     half = z * z / 2
     inverse = inverse_mean + half + math.sqrt(half * (half + 2 * inverse_mean))
     smaller = u * (inverse + inverse_mean) <= inverse
     above, below = (1.0, inverse) if smaller else (inverse, inverse_mean * inverse_mean)
-    return above / below, stream
+    return above / below
+
+
+@inlined
+def _inverse_gaussian(inverse_mean: float, stream: Stream) -> tuple[float, Stream]:
+    z, stream = normal(stream)
+    u, stream = uniform(stream)
+    return _inverse_gaussian_of(inverse_mean, z, u), stream
 
 
 @inlined
@@ -147,61 +161,53 @@ def _polya_gamma(tilt: float, stream: Stream) -> tuple[float, Stream]:
 
 
 @kernel
-def _draw(
-    law: int,
-    given: Array,
-    key: np.uint64,
-    position: int,
-    indptr: Array,
-    cell: Array,
-    out: Array,
-) -> None:
+def _name_entries(key: np.uint64, position: int, indptr: Array, cell: Array, out: Array) -> None:
     for row in range(len(indptr) - 1):
         row_key = row_stream(key, position + row)
         for entry in range(peek(indptr, row), peek(indptr, row + 1)):
-            g, stream = np.float64(peek(given, entry)), row_stream(row_key, peek(cell, entry))
-            if law == Law.GAMMA:
-                value, _ = _gamma(g, stream)
-            elif law == Law.LAPLACE_WEIGHT:
-                value, _ = _inverse_gaussian(g, stream)
-            elif law == Law.POLYA_GAMMA:
-                value, _ = _polya_gamma(g, stream)
-            elif law == Law.POSITIVE_NORMAL:
-                value, _ = normal_above(-g, stream)
-            elif law == Law.NORMAL:
-                value, _ = normal(stream)
-            else:
-                value, _ = uniform(stream)
-            poke(out, entry, value)
+            poke(out, entry, row_stream(row_key, peek(cell, entry)))
 
 
 @kernel
-def _draw_gig(
-    given: Array,
-    key: np.uint64,
-    position: int,
-    indptr: Array,
-    cell: Array,
-    table: Array,
-    doubts: Array,
-    out: Array,
-) -> None:
-    """The few entries whose first try fails wait in `doubts`, so that no branch stalls the rest."""
-    count = 0
-    for row in range(len(indptr) - 1):
-        row_key = row_stream(key, position + row)
-        for entry in range(peek(indptr, row), peek(indptr, row + 1)):
-            g, stream = np.float64(peek(given, entry)), row_stream(row_key, peek(cell, entry))
-            value, stands = try_precision(g * g, table, stream)
-            poke(out, entry, value)
-            poke(doubts, count, entry), poke(doubts, count + 1, np.int64(stream))
-            count += 2 * (not stands)
-    for at in range(0, count, 2):
-        entry, stream = peek(doubts, at), np.uint64(peek(doubts, at + 1))
-        g = np.float64(peek(given, entry))
-        if g * g < LARGEST_SQUARE:
-            sd = draw_sd(g * g, table, stream)
-            poke(out, entry, 1 / (sd * sd))
-        else:
+def _try(law: int, given: Array, streams: Array, out: Array) -> None:
+    """What `_draw` gives if its first try stands, and else NaN. These loops are vectorized."""
+    for entry in range(len(out) if law == Law.GAMMA else 0):
+        z, stands, stream = try_normal(peek(streams, entry))
+        value, is_sure = _gamma_point(np.float64(peek(given, entry)), z, uniform(stream)[0])
+        poke(out, entry, value if stands & is_sure else np.nan)
+    for entry in range(len(out) if law == Law.LAPLACE_WEIGHT else 0):
+        z, stands, stream = try_normal(peek(streams, entry))
+        value = _inverse_gaussian_of(np.float64(peek(given, entry)), z, uniform(stream)[0])
+        poke(out, entry, value if stands else np.nan)
+
+
+@kernel
+def _try_gig(given: Array, streams: Array, table: Array, out: Array) -> None:
+    for entry in range(len(out)):
+        size = np.float64(peek(given, entry))
+        value, stands = try_precision(size * size, table, peek(streams, entry))
+        poke(out, entry, value if stands else np.nan)
+
+
+@kernel
+def _draw(law: int, given: Array, streams: Array, table: Array, chosen: Array, out: Array) -> None:
+    for entry in chosen:
+        g, stream = np.float64(peek(given, entry)), peek(streams, entry)
+        if law == Law.GAMMA:
+            value, _ = _gamma(g, stream)
+        elif law == Law.LAPLACE_WEIGHT:
+            value, _ = _inverse_gaussian(g, stream)
+        elif law == Law.LAPLACE_GIG_WEIGHT and g * g < LARGEST_SQUARE:
+            value = draw_sd(g * g, table, stream) ** -2
+        elif law == Law.LAPLACE_GIG_WEIGHT:
             root, stream = _gig_root(g, stream)
-            poke(out, entry, root * root * _inverse_gaussian(g * root, stream)[0])
+            value = root * root * _inverse_gaussian(g * root, stream)[0]
+        elif law == Law.POLYA_GAMMA:
+            value, _ = _polya_gamma(g, stream)
+        elif law == Law.POSITIVE_NORMAL:
+            value, _ = normal_above(-g, stream)
+        elif law == Law.NORMAL:
+            value, _ = normal(stream)
+        else:
+            value, _ = uniform(stream)
+        poke(out, entry, value)

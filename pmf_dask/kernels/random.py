@@ -94,6 +94,13 @@ def _normal_near_edge(x: float, layer: int, stream: Stream) -> tuple[float, Stre
 
 
 @inlined
+def try_normal(stream: Stream) -> tuple[float, bool, Stream]:
+    """The first try of `normal`, without a branch, and whether it stands."""
+    x, layer, stream = _ziggurat_point(stream)
+    return x, abs(x) < peek(_EDGES, layer + 1), stream
+
+
+@inlined
 def normal(stream: Stream) -> tuple[float, Stream]:
     """Standard normal, by the ziggurat method."""
     x, layer, stream = _ziggurat_point(stream)
