@@ -101,11 +101,10 @@ def _suspects(data: DatasetReader, domain: Domain) -> Iterator[tuple[Array, Arra
     summary = data.manifest.values
     extremes = np.array([summary.minimum, summary.maximum])
     if domain.excludes(extremes).any() or (domain.whole and not summary.whole):
-        for number, info in enumerate(data.manifest.blocks[0]):
-            block = data.block(0, number)
-            rows = np.repeat(np.arange(info.start, info.stop), np.diff(block.indptr))
+        for number in range(len(data.manifest.blocks[0])):
+            index, block = data.cells(0, number)
             trained = block.role == Role.TRAINING.value
-            yield np.column_stack([rows, block.index])[trained], block.value[trained]
+            yield index[trained], block.value[trained]
     for part in range(len(data.manifest.heldout_checksums)):
         cells = data.heldout(part)
         yield cells.index[~cells.absent], cells.value[~cells.absent]

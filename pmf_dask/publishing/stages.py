@@ -17,6 +17,7 @@ from pmf_dask.errors import GateError, InputError
 from pmf_dask.ingestion import pipeline
 from pmf_dask.ingestion.identity import source_identity
 from pmf_dask.ingestion.options import IngestOptions
+from pmf_dask.ingestion.sources import source_parts
 from pmf_dask.options import FitOptions, RecommendOptions, RunOptions
 from pmf_dask.parentage import find_parent
 from pmf_dask.publishing import gates
@@ -49,7 +50,7 @@ def check(source: str, out: str, options: RunOptions) -> Folder:
             flag = name.replace("_", "-")
             raise InputError(f"--{flag} needs held-out cells. Add --holdout 0.1, or --test.")
     if options.predict:
-        source_identity(options.predict)
+        source_parts(options.predict)
     return Folder.at(out)
 
 

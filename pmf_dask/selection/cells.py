@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pmf_dask.kernels.layout import Array
-from pmf_dask.storage.dataset import DatasetReader, Role, StoredBlock
+from pmf_dask.storage.dataset import DatasetReader, Role
 
 # About as many absent cells are sampled as there are stored ones, within these bounds.
 FEWEST_SAMPLED, MOST_SAMPLED = 2**14, 2**20
@@ -28,13 +28,6 @@ def row_groups(data: DatasetReader) -> list[range]:
     return [range(number, number + block.pieces) for number, block in blocks if block.piece == 0]
 
 
-def stored_cells(data: DatasetReader, number: int) -> tuple[Array, StoredBlock]:
-    """The positions of a block's cells, masked ones included, and the block."""
-    info, block = data.manifest.blocks[0][number], data.block(0, number)
-    rows = np.repeat(np.arange(info.start, info.stop, dtype=np.int32), np.diff(block.indptr))
-    return np.column_stack([rows, block.index]), block
-
-
 def modelled_cells(data: DatasetReader, group: range, absent: str) -> Iterator[Cells]:
     """A group's training entries, then a sample of its absent cells if those are zeros."""
     infos = data.manifest.blocks[0][group.start : group.stop]
@@ -46,7 +39,7 @@ def modelled_cells(data: DatasetReader, group: range, absent: str) -> Iterator[C
         sample = _sample(shape, min(max(stored, FEWEST_SAMPLED), MOST_SAMPLED), group.start)
         sample[:, 0] += infos[0].start
     for number in group:
-        positions, block = stored_cells(data, number)
+        positions, block = data.cells(0, number)
         if (training := block.role == Role.TRAINING).any():
             yield Cells(positions[training], block.value[training].astype(np.float64))
         sample = sample[~np.isin(_keys(sample, data.shape), _keys(positions, data.shape))]

@@ -18,7 +18,6 @@ from pmf_dask.kernels.layout import Array
 from pmf_dask.results.signal import signal_by_draw, stream_draws
 from pmf_dask.results.structure import structure_in
 from pmf_dask.results.tasks import map_in_order
-from pmf_dask.selection.cells import stored_cells
 from pmf_dask.storage.dataset import DatasetReader, Role
 from pmf_dask.storage.run import POSTERIOR, RunReader
 
@@ -59,7 +58,7 @@ def _total_rate(client: Client, run: RunReader, data: DatasetReader) -> Array:
 
 def _stored_rate(run: RunReader, data: DatasetReader, masked: bool, number: int) -> Array:
     """By draw, Σf over a block's masked cells, or over its training entries."""
-    positions, block = stored_cells(data, number)
+    positions, block = data.cells(0, number)
     signals = signal_by_draw(run, positions[(block.role != Role.TRAINING) == masked])
     return np.array([signal.mean.sum() for signal in signals])
 

@@ -59,10 +59,9 @@ class RunEntries:
         infos, parts = self.data.manifest.blocks[mode], []
         numbers = [n for n, info in enumerate(infos) if wanted[info.start : info.stop].any()]
         for number in numbers or [0]:
-            block = self.data.block(mode, number)
-            row = np.arange(infos[number].start, infos[number].stop).repeat(np.diff(block.indptr))
-            at = self.placed(np.insert(block.index, mode, row, axis=1))
-            kept = wanted[row] & (at >= 0).all(axis=1)
+            stored, block = self.data.cells(mode, number)
+            at = self.placed(stored)
+            kept = wanted[stored[:, mode]] & (at >= 0).all(axis=1)
             fields = at, block.value, block.role, block.weight
             parts.append([field[kept] for field in fields if field is not None])
         return Cells(*map(np.concatenate, zip(*parts, strict=True)))

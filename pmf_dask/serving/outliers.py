@@ -54,9 +54,8 @@ def outlier_tables(
 
 
 def _score(run: RunReader, entries: RunEntries, top: int | None, number: int) -> Scored:
-    info, block = entries.data.manifest.blocks[0][number], entries.data.block(0, number)
-    rows = np.repeat(np.arange(info.start, info.stop, dtype=np.int32), np.diff(block.indptr))
-    cells = entries.placed(np.column_stack([rows, block.index]))
+    stored, block = entries.data.cells(0, number)
+    cells = entries.placed(stored)
     trained = (block.role == Role.TRAINING.value) & (cells >= 0).all(axis=1)
     cells, value = cells[trained], block.value[trained].astype(float)
     signal, predictive = signal_at(run, cells), PREDICTIVES[run.manifest.likelihood]

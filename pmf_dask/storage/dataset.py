@@ -202,6 +202,12 @@ class DatasetReader:
         checksums = self.manifest.blocks[mode][number].checksums
         return StoredBlock(**_read_arrays(self.store, f"blocks/{mode}/{number}", checksums))
 
+    def cells(self, mode: int, number: int) -> tuple[NDArray[np.int32], StoredBlock]:
+        """A block, after the positions of its cells in all modes."""
+        info, block = self.manifest.blocks[mode][number], self.block(mode, number)
+        rows = np.repeat(np.arange(info.start, info.stop, dtype=np.int32), np.diff(block.indptr))
+        return np.insert(block.index, mode, rows, axis=1), block
+
     def heldout(self, part: int) -> HeldOutCells:
         checksums = self.manifest.heldout_checksums[part]
         return HeldOutCells(**_read_arrays(self.store, f"heldout/{part}", checksums))
