@@ -232,15 +232,15 @@ def test_a_planted_tensor_is_recovered_down_to_the_noise(preset, method, shape):
     assert (settled_signal(chain) - noisy)[unseen].std() < 0.11
 
 
-@pytest.mark.parametrize("preset", ["bpmf", *KINDS])
-def test_a_very_sparse_tensor_is_found_through_its_pairs_of_modes(preset):
+@pytest.mark.parametrize(("preset", "rank"), [("bpmf", 8), ("tucker", 8), ("tt", 5)])
+def test_a_very_sparse_tensor_is_found_through_its_pairs_of_modes(preset, rank):
     """One cell in 2,500 is known."""
     rng, shape = np.random.default_rng(0), (400, 400, 400)
     cells = np.unique(rng.integers(0, shape, (26_000, 3)), axis=0)
     rows = [rng.normal(0.6, 1, (size, 2))[at] for size, at in zip(shape, cells.T, strict=True)]
     signal, trained = np.prod(rows, axis=0).sum(axis=1), rng.random(len(cells)) < 0.95
     values = rng.normal(signal, 0.3)[trained]
-    model = build_model(preset, "gibbs", 5, facts_of(shape, values), warmup=40, dtype="float32")
+    model = build_model(preset, "gibbs", rank, facts_of(shape, values), warmup=40, dtype="float32")
     chain = Chain(model, shape, cells[trained], values).sweep(50)
     assert (
         chain.watch(cells[~trained])["prediction"] - signal[~trained]

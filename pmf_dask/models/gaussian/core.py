@@ -17,7 +17,6 @@ from scipy import linalg
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models import conjugate
 from pmf_dask.models.gaussian.core_passes import SUMS, CorePass, Gradient, Product, WholeSums
-from pmf_dask.models.gaussian.noise.law import NoiseLaw
 from pmf_dask.models.gaussian.noise.passes import Observer
 from pmf_dask.models.gaussian.priors import LOG_2PI
 from pmf_dask.models.gaussian.spec import GaussianSpec
@@ -33,7 +32,6 @@ _SOLVE = "core solve"
 class CoreUpdate:
     spec: GaussianSpec
     method: str
-    law: NoiseLaw | None
 
     @property
     def mode(self) -> int:
@@ -83,7 +81,7 @@ class DirectUpdate(CoreUpdate):
         return self.size + math.prod(triangle_sizes(self.spec.structure.ranks))
 
     def prepare(self, shared: Shared, key: np.uint64) -> CorePass:
-        return WholeSums(self.spec, self.law, self.observer(shared, key), self.sums_size)
+        return WholeSums(self.spec, self.observer(shared, key), self.sums_size)
 
     def system(self, shared: Shared, sums: Sums) -> tuple[Array, Array]:
         """A and b."""
@@ -138,11 +136,11 @@ class IterativeUpdate(CoreUpdate):
         return self.observer(shared, np.uint64(shared["core key"]))
 
     def _gradient(self, shared: Shared, key: np.uint64) -> CorePass:
-        return Gradient(self.spec, self.law, self._observer(shared), shared[CORE])
+        return Gradient(self.spec, self._observer(shared), shared[CORE])
 
     def _product(self, shared: Shared, key: np.uint64) -> CorePass:
         direction = shared[_SOLVE]["direction"].reshape(shared[CORE].shape)
-        return Product(self.spec, self.law, self._observer(shared), direction)
+        return Product(self.spec, self._observer(shared), direction)
 
     def _begin(self, shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
         (pull, diagonal), core = np.split(sums[SUMS], [self.size]), shared[CORE]

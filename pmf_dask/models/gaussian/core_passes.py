@@ -18,7 +18,6 @@ from pmf_dask.kernels.layout import Array
 from pmf_dask.kernels.random import subkey
 from pmf_dask.models.gaussian.entries import NamedEntries
 from pmf_dask.models.gaussian.lift import GaussianLift, lines_of
-from pmf_dask.models.gaussian.noise.law import NoiseLaw
 from pmf_dask.models.gaussian.noise.passes import Observer
 from pmf_dask.models.gaussian.spec import GaussianSpec
 from pmf_dask.models.protocol import Rows, Span, Sums
@@ -45,7 +44,6 @@ class CorePass(ABC):
     """Passes with the same observer see the same latents."""
 
     spec: GaussianSpec
-    law: NoiseLaw | None
     observer: Observer
 
     def block(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
@@ -81,8 +79,8 @@ class CorePass(ABC):
 
     def _run(self, rows: Rows, span: Span, entries: NamedEntries) -> Run:
         lift, (value, weight) = self._lift, entries[2:4]
-        if self.law:
-            value, weight = self.observer.weigh(self.law, *lifted(lift, rows, span, entries))[0][2:]
+        if law := self.spec.law:
+            value, weight = self.observer.weigh(law, *lifted(lift, rows, span, entries))[0][2:]
         weight = weight.astype(np.float64) if len(weight) else np.ones(len(value))
         places = list(entries.others.T)
         offset = np.repeat(rows["bias"][span.in_table], np.diff(entries.indptr)).astype(np.float64)

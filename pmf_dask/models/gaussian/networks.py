@@ -47,9 +47,9 @@ class TuckerModel(NetworkModel):
     def block_sums_bytes(self) -> int:
         return 8 * self.core_update(self.spec.method).sums_size
 
-    def core_update(self, method: str, starting: bool = False) -> DirectUpdate | IterativeUpdate:
+    def core_update(self, method: str) -> DirectUpdate | IterativeUpdate:
         kind = DirectUpdate if self.is_direct else IterativeUpdate
-        return kind(self.spec, method, self.spec.law_while(starting))
+        return kind(self.spec, method)
 
     def start(self) -> list[Step]:
         return [*super().start(), GlobalStep(self._first_core)]
@@ -60,10 +60,10 @@ class TuckerModel(NetworkModel):
         return [taken, *super().inherit(old)]
 
     def before_rows(self, number: int, phase: Phase) -> list[Step]:
-        """The first sweep leaves the core alone: given random rows it would shrink to nothing."""
-        if number == 1:
+        """The core waits for the rows: given random ones it would shrink to nothing."""
+        if number == 1 or phase.starting:
             return []
-        update = self.core_update(phase.method, phase.starting)
+        update = self.core_update(phase.method)
         if not (isinstance(update, DirectUpdate) and self.changes_basis(number)):
             return update.steps
         update = replace(update, with_gram=partial(regauge_tucker, self.spec))

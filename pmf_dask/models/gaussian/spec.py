@@ -79,9 +79,6 @@ class GaussianSpec:
     def factor_prior(self, mode: int) -> PlacedPrior:
         return next(own for own in self.priors if mode in own.modes and not own.on_bias)
 
-    def law_while(self, starting: bool) -> NoiseLaw | None:
-        return self.law.while_held if self.law and starting else self.law
-
     @property
     def biased(self) -> bool:
         return any(placed.on_bias for placed in self.priors)
@@ -118,7 +115,7 @@ class GaussianSpec:
         """
         is_special = self.nonnegative or self.flat or self.stochastic or self.scales or self.designs
         is_tensor = len(self.shape) > 2 or self.network is not None
-        return is_tensor and (self.method == "gibbs" or not is_special)
+        return is_tensor and self.warmup > 0 and (self.method == "gibbs" or not is_special)
 
     @property
     def needs_cells(self) -> bool:

@@ -38,7 +38,8 @@ class ModeUpdate:
 
     @property
     def law(self) -> NoiseLaw | None:
-        return self.spec.law_while(self.starting)
+        law = self.spec.law
+        return law.while_held if law and self.starting else law
 
     @property
     def width(self) -> int:
