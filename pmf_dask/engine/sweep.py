@@ -19,7 +19,16 @@ from pmf_dask.engine.team import LEADER, Team, all_to_all, from_leader
 from pmf_dask.errors import FitError
 from pmf_dask.kernels.layout import Array
 from pmf_dask.kernels.random import make_key
-from pmf_dask.models.protocol import EntryStep, GlobalStep, Rows, RowStep, Shared, Step, Sums
+from pmf_dask.models.protocol import (
+    EntryStep,
+    GlobalStep,
+    Rows,
+    RowStep,
+    Shared,
+    Step,
+    Sums,
+    add_sums,
+)
 
 
 class NotFiniteError(FitError):
@@ -96,7 +105,7 @@ class Sweeper:
         by_member = self.spread_rows(step.mode, written, own)
 
         def conclude(rng: np.random.Generator) -> Shared:
-            sums = reduce(_add, (block for blocks in by_member for block in blocks))
+            sums = reduce(add_sums, (block for blocks in by_member for block in blocks))
             _require_finite(sums, place)
             return step.conclude(shared, sums, rng)
 
@@ -158,10 +167,6 @@ class Sweeper:
 
 def _portion(lines: Array, turn: int, rounds: int) -> Array:
     return lines[len(lines) * turn // rounds : len(lines) * (turn + 1) // rounds]
-
-
-def _add(left: Sums, right: Sums) -> Sums:
-    return {name: left[name] + right[name] for name in left}
 
 
 def _describe(place: tuple[int, ...]) -> str:

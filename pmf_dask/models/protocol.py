@@ -108,6 +108,11 @@ class GlobalStep:
 Step = EntryStep | RowStep | GlobalStep
 
 
+def add_sums(left: Sums, right: Sums) -> Sums:
+    """Lists are joined, so they keep the order of the blocks."""
+    return {name: left[name] + right[name] for name in left}
+
+
 def keep_shared(shared: Shared, sums: Sums, rng: np.random.Generator) -> Shared:
     """The conclusion of a step that changes no global value."""
     return shared

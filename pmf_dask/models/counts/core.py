@@ -13,14 +13,14 @@ import numpy as np
 
 from pmf_dask.kernels.core_allocation import split_among_core
 from pmf_dask.kernels.core_designs import fill_designs
-from pmf_dask.kernels.layout import Array, aligned_zeros, padded
+from pmf_dask.kernels.layout import Array, padded
 from pmf_dask.models.counts.evidence import CountEntries, Evidence, Law
 from pmf_dask.models.counts.priors import Context, Gamma
 from pmf_dask.models.counts.spec import CountSpec
 from pmf_dask.models.protocol import Rows, Shared, Span, Sums
 from pmf_dask.models.structures.base import VALUES_AT_ONCE
 from pmf_dask.models.structures.core_sums import kronecker_sum
-from pmf_dask.models.structures.lifting import pieces, runs
+from pmf_dask.models.structures.lifting import Lift, portions
 from pmf_dask.models.structures.tucker import CORE, Tucker
 
 _LOG_FLOOR = -200.0  # below the core's largest value: it keeps every entry's f above 0
@@ -45,7 +45,7 @@ def narrowed(rows: Rows, width: int) -> Rows:
 
 
 @dataclass(frozen=True)
-class CoreLift:
+class CoreLift(Lift):
     structure: Tucker
     mode: int
     core: Shared
@@ -55,23 +55,14 @@ class CoreLift:
     def at_once(self) -> int:
         return max(VALUES_AT_ONCE // self.structure.scratch(False), 8)
 
-    def table(self, rows: Rows, span: Span, others: Array) -> Rows:
-        table, width = {}, self.structure.ranks[self.mode]
-        for name, array in narrowed(rows, width).items():
-            table[name] = aligned_zeros((span.count + len(others), *array.shape[1:]), array.dtype)
-            table[name][: span.count] = array[span.in_table]
-        if len(others):
-            for name in ("typical", "mean")[: 1 + self.with_means]:
-                fill_designs(
-                    self.core[name], self.mode, rows[name], others, table[name][span.count :]
-                )
-            scales = (rows["scale"].take(at) for at in others.T)
-            table["scale"][span.count :] = reduce(np.multiply, scales, self.core["scale"])
-        return table
+    def narrowed(self, rows: Rows) -> Rows:
+        return narrowed(rows, self.structure.ranks[self.mode])
 
-    def store(self, table: Rows, rows: Rows, span: Span) -> None:
-        for name, array in narrowed(rows, self.structure.ranks[self.mode]).items():
-            array[span.in_table] = table[name][: span.count]
+    def fill(self, columns: Rows, rows: Rows, others: Array) -> None:
+        for name in ("typical", "mean")[: 1 + self.with_means]:
+            fill_designs(self.core[name], self.mode, rows[name], others, columns[name])
+        scales = (rows["scale"].take(at) for at in others.T)
+        columns["scale"][:] = reduce(np.multiply, scales, self.core["scale"])
 
 
 @dataclass(frozen=True)
@@ -111,11 +102,10 @@ class _CorePass:
         return {"evidence": self.piece(rows, span, entries)}
 
     def piece(self, rows: Rows, span: Span, entries: CountEntries) -> Array:
-        evidence, most = np.zeros((2, *self.lift.structure.ranks)), self.lift.at_once
-        for own, whole in runs(span, entries, most):
-            for some in (some for some in pieces(whole, most) if len(some.value)):
-                evidence[0] += self._counts(rows["typical"], own, some)
-                evidence[1] += self._exposure(rows["mean"], own, some)
+        evidence = np.zeros((2, *self.lift.structure.ranks))
+        for part in portions(span, entries, self.lift.at_once):
+            evidence[0] += self._counts(rows["typical"], *part)
+            evidence[1] += self._exposure(rows["mean"], *part)
         return evidence
 
     def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:

@@ -22,7 +22,7 @@ from pmf_dask.models.gaussian.noise.passes import Observer
 from pmf_dask.models.gaussian.spec import GaussianSpec
 from pmf_dask.models.protocol import Rows, Span, Sums
 from pmf_dask.models.structures.core_sums import kronecker_sum, triangle_of
-from pmf_dask.models.structures.lifting import lifted, pieces, runs
+from pmf_dask.models.structures.lifting import lifted, portions
 from pmf_dask.models.structures.tucker import CORE, each_axis_times
 
 SUMS = "core sums"
@@ -50,13 +50,8 @@ class CorePass(ABC):
         return {SUMS: self.piece(rows, span, entries)}
 
     def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
-        most = self._lift.at_once
-        each = (
-            self._sums(self._run(rows, own, some))
-            for own, whole in runs(span, entries, most)
-            for some in pieces(whole, most)
-            if len(some.value)
-        )
+        parts = portions(span, entries, self._lift.at_once)
+        each = (self._sums(self._run(rows, *part)) for part in parts)
         return reduce(np.add, each, np.zeros(self.size))
 
     def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:

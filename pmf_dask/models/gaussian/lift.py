@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmf_dask.kernels.layout import Array, aligned_zeros, padded, tile, tiled_size, untile
+from pmf_dask.kernels.layout import Array, padded, tile, tiled_size, untile
 from pmf_dask.models.gaussian.spec import GaussianSpec
-from pmf_dask.models.protocol import EntryUpdate, Rows, Shared, Span
+from pmf_dask.models.protocol import EntryUpdate, Rows, Shared
 from pmf_dask.models.structures.base import VALUES_AT_ONCE, Lines
-from pmf_dask.models.structures.lifting import AsMatrix
+from pmf_dask.models.structures.lifting import AsMatrix, Lift
 
 
 @dataclass(frozen=True)
-class GaussianLift:
+class GaussianLift(Lift):
     spec: GaussianSpec
     mode: int
     shared: Shared
@@ -24,38 +24,26 @@ class GaussianLift:
     def at_once(self) -> int:
         return max(VALUES_AT_ONCE // self.spec.structure.scratch(self.variational), 8)
 
-    def table(self, rows: Rows, span: Span, others: Array) -> Rows:
-        table, new = {}, slice(span.count, None)
-        for name, own in self._own(rows, span).items():
-            table[name] = aligned_zeros((span.count + len(others), *own.shape[1:]), own.dtype)
-            table[name][: span.count] = own
-        if not len(others):
-            return table
+    def narrowed(self, rows: Rows) -> Rows:
+        unused = () if self.variational else ("spread", "bias_variance")
+        own = narrowed(rows, self.spec.width(self.mode))
+        return {name: array for name, array in own.items() if name not in unused}
+
+    def fill(self, columns: Rows, rows: Rows, others: Array) -> None:
         structure, modes = self.spec.structure, self.spec.structure.others(self.mode)
         means = [self.means(rows, mode, at) for mode, at in zip(modes, others.T, strict=True)]
-        table["mean"][new, : self.spec.width(self.mode)] = structure.design(
-            self.shared, self.mode, means
-        )
-        for name in table.keys() & {"bias", "bias_variance"}:
-            table[name][new] = sum(rows[name].take(at) for at in others.T)
-        if "tail" in table:  # that of the entry's feature, unless the span's rows are features
-            table["tail"][new] = rows["tail"].take(others[:, -1], 0)
+        design = structure.design(self.shared, self.mode, means)
+        columns["mean"][:, : design.shape[1]] = design
+        for name in columns.keys() & {"bias", "bias_variance"}:
+            columns[name][:] = sum(rows[name].take(at) for at in others.T)
+        if "tail" in columns:  # that of the entry's feature, unless the span's rows are features
+            columns["tail"][:] = rows["tail"].take(others[:, -1], 0)
         if self.variational:
             lines = [lines_of(rows, mean, at) for mean, at in zip(means, others.T, strict=True)]
-            table["spread"][new] = tile(structure.covariance(self.shared, self.mode, lines))
-        return table
-
-    def store(self, table: Rows, rows: Rows, span: Span) -> None:
-        for name, own in self._own(rows, span).items():
-            own[:] = table[name][: span.count]
+            columns["spread"][:] = tile(structure.covariance(self.shared, self.mode, lines))
 
     def means(self, rows: Rows, mode: int, at: Array) -> Array:
         return rows["mean"].take(at, 0)[:, : self.spec.width(mode)]
-
-    def _own(self, rows: Rows, span: Span) -> Rows:
-        unused = () if self.variational else ("spread", "bias_variance")
-        own = narrowed(rows, self.spec.width(self.mode))
-        return {name: array[span.in_table] for name, array in own.items() if name not in unused}
 
 
 def for_structure(

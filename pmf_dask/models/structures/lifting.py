@@ -6,27 +6,46 @@ factors are the entry's design h. That table is built for a few rows at a time.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Protocol
 
 import numpy as np
 
-from pmf_dask.kernels.layout import Array
-from pmf_dask.models.protocol import BlockEntries, EntryUpdate, Rows, Span, Sums
+from pmf_dask.kernels.layout import Array, aligned_zeros
+from pmf_dask.models.protocol import BlockEntries, EntryUpdate, Rows, Span, Sums, add_sums
 
 
-class Lift(Protocol):
+class Lift(ABC):
+    """How a family makes that table, for one mode."""
+
     @property
+    @abstractmethod
     def at_once(self) -> int:
         """How many entries a table may have."""
 
+    @abstractmethod
+    def narrowed(self, rows: Rows) -> Rows:
+        """Views of the arrays that the update needs, without the room that wider modes take."""
+
+    @abstractmethod
+    def fill(self, columns: Rows, rows: Rows, others: Array) -> None:
+        """Set a zeroed row of `columns` for each entry, from its other rows."""
+
     def table(self, rows: Rows, span: Span, others: Array) -> Rows:
-        """The span's rows, and then a row for each entry with these other rows."""
+        """The span's rows, and then a row for each entry."""
+        table = {}
+        for name, array in self.narrowed(rows).items():
+            table[name] = aligned_zeros((span.count + len(others), *array.shape[1:]), array.dtype)
+            table[name][: span.count] = array[span.in_table]
+        if len(others):
+            self.fill({name: array[span.count :] for name, array in table.items()}, rows, others)
+        return table
 
     def store(self, table: Rows, rows: Rows, span: Span) -> None:
-        """Copy the span's rows back."""
+        for name, array in self.narrowed(rows).items():
+            array[span.in_table] = table[name][: span.count]
 
 
 @dataclass(frozen=True)
@@ -35,11 +54,11 @@ class AsMatrix:
     lift: Lift
 
     def block(self, rows: Rows, span: Span, entries: BlockEntries) -> Sums:
-        parts = (self._rows(rows, *part) for part in runs(span, entries, self.lift.at_once))
-        return reduce(lambda a, b: {name: a[name] + b[name] for name in a}, parts)
+        parts = (self._rows(rows, *part) for part in _runs(span, entries, self.lift.at_once))
+        return reduce(add_sums, parts)
 
     def piece(self, rows: Rows, span: Span, entries: BlockEntries) -> Array:
-        parts = (lifted(self.lift, rows, span, own) for own in pieces(entries, self.lift.at_once))
+        parts = (lifted(self.lift, rows, span, own) for own in _pieces(entries, self.lift.at_once))
         return reduce(np.add, (self.update.piece(*part) for part in parts))
 
     def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
@@ -66,7 +85,13 @@ def lifted(
     return table, Span(0, span.position, span.count), entries._replace(others=columns)
 
 
-def runs(span: Span, entries: BlockEntries, most: int) -> Iterator[tuple[Span, BlockEntries]]:
+def portions(span: Span, entries: BlockEntries, most: int) -> Iterator[tuple[Span, BlockEntries]]:
+    """All entries, from 1 to `most` at a time, for a pass that only adds them up."""
+    for own, whole in _runs(span, entries, most):
+        yield from ((own, some) for some in _pieces(whole, most) if len(some.others))
+
+
+def _runs(span: Span, entries: BlockEntries, most: int) -> Iterator[tuple[Span, BlockEntries]]:
     """Runs of whole rows, with at most `most` rows and entries unless one row has more."""
     start, indptr = 0, entries.indptr
     while start < span.count:
@@ -77,7 +102,7 @@ def runs(span: Span, entries: BlockEntries, most: int) -> Iterator[tuple[Span, B
         start = stop
 
 
-def pieces(entries: BlockEntries, most: int) -> Iterator[BlockEntries]:
+def _pieces(entries: BlockEntries, most: int) -> Iterator[BlockEntries]:
     """A run as it is, or the entries of one long row in pieces."""
     count = len(entries.others)
     if count <= most:
