@@ -11,7 +11,7 @@ from numba import njit
 
 from benchmarks.bench import print_head, print_row
 from pmf_dask.kernels.gaussian import RowProblem, update_rows
-from pmf_dask.kernels.gaussian_sums import AHEAD, Table
+from pmf_dask.kernels.gaussian_records import AHEAD, Table
 from pmf_dask.kernels.layout import Entries, aligned_zeros, padded
 from pmf_dask.kernels.random import make_key
 from pmf_dask.kernels.vectors import peek, prefetch

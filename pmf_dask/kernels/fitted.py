@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from pmf_dask.kernels.gaussian_sums import AHEAD, Table, multiply_rows, prefetch_row
+from pmf_dask.kernels.gaussian_records import AHEAD, Table, prefetch_row
+from pmf_dask.kernels.gaussian_spreads import multiply_rows
 from pmf_dask.kernels.jit import inlined, kernel
 from pmf_dask.kernels.layout import Array, Entries
 from pmf_dask.kernels.vectors import (

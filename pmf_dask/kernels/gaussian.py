@@ -11,8 +11,8 @@ import numpy as np
 
 from pmf_dask.kernels import gaussian_rows
 from pmf_dask.kernels.cholesky import SPARE_ROWS
+from pmf_dask.kernels.gaussian_records import BATCH, Gather, Table
 from pmf_dask.kernels.gaussian_rows import Conditional, Lanes
-from pmf_dask.kernels.gaussian_sums import BATCH, Gather, Table
 from pmf_dask.kernels.layout import Array, Entries, aligned_zeros, padded, tile, tiled_size
 from pmf_dask.kernels.vectors import LANES
 from pmf_dask.kernels.wide import lane_count

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pmf_dask.kernels.cholesky import factorize, invert, multiply_transposed, solve_transposed
-from pmf_dask.kernels.gaussian_sums import Gather, Table, sections, sum_row
+from pmf_dask.kernels.gaussian_records import Gather, Table, sections
+from pmf_dask.kernels.gaussian_sums import sum_row
 from pmf_dask.kernels.jit import inlined, kernel, part
 from pmf_dask.kernels.layout import SQUARE, Array, Entries
 from pmf_dask.kernels.random import normal, row_stream

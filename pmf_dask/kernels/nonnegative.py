@@ -12,8 +12,8 @@ import math
 import numpy as np
 
 from pmf_dask.kernels.gaussian import RowProblem
+from pmf_dask.kernels.gaussian_records import Table, sections
 from pmf_dask.kernels.gaussian_rows import LOG_DETERMINANT, MISFIT
-from pmf_dask.kernels.gaussian_sums import Table, sections
 from pmf_dask.kernels.jit import kernel, part
 from pmf_dask.kernels.layout import SQUARE, Array
 from pmf_dask.kernels.random import normal_above, row_stream

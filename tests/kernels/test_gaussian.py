@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pmf_dask.kernels.gaussian import RowProblem, solve_rows, sum_rows, update_rows
-from pmf_dask.kernels.gaussian_sums import Table
+from pmf_dask.kernels.gaussian_records import Table
 from pmf_dask.kernels.layout import Entries, padded, tile, tiled_size, untile
 from pmf_dask.kernels.random import fill_normal, make_key
 from pmf_dask.kernels.wide import HAS_AVX512

@@ -5,7 +5,7 @@ import pytest
 from scipy import integrate, stats
 
 from pmf_dask.kernels.gaussian import RowProblem, record_size
-from pmf_dask.kernels.gaussian_sums import Table
+from pmf_dask.kernels.gaussian_records import Table
 from pmf_dask.kernels.layout import padded, tile, tiled_size
 from pmf_dask.kernels.nonnegative import solve_nonnegative
 from pmf_dask.kernels.random import make_key

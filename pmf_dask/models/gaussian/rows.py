@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from pmf_dask.kernels.gaussian_records import Table
 from pmf_dask.kernels.gaussian_rows import LOG_DETERMINANT, MISFIT, RESIDUAL, WEIGHT
-from pmf_dask.kernels.gaussian_sums import Table
 from pmf_dask.kernels.layout import Array, padded, tile, untile
 from pmf_dask.kernels.random import fill_normal
 from pmf_dask.models.protocol import Rows, Span, Sums

@@ -9,7 +9,7 @@ import numpy as np
 
 from pmf_dask.kernels import gaussian
 from pmf_dask.kernels.gaussian import RowProblem
-from pmf_dask.kernels.gaussian_sums import Table
+from pmf_dask.kernels.gaussian_records import Table
 from pmf_dask.kernels.layout import Array, Entries
 from pmf_dask.kernels.nonnegative import solve_nonnegative
 from pmf_dask.models.batches import Batch
