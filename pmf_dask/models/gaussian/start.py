@@ -95,7 +95,9 @@ def _mean_share(spec: GaussianSpec) -> float:
     Through it, what two modes of a tensor do together shows as in a matrix, from far fewer entries
     than a product of three random rows needs.
     """
-    return _TENSOR_MEAN_SHARE if len(spec.shape) > 2 and not spec.nonnegative else 0.0
+    return (
+        _TENSOR_MEAN_SHARE if len(spec.shape) > 2 and not (spec.nonnegative or spec.flat) else 0.0
+    )
 
 
 def _first_factor_prior(
