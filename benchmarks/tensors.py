@@ -23,10 +23,10 @@ FITS = {
 LARGE_SHAPE, LARGE_ENTRIES, LARGE_RANKS = (15000, 15000, 10000), 1_100_000, (4, 4, 4)
 LARGE_FITS = (
     "--model tucker --sweeps 60 --chains 1",
-    "--model tucker --method vb --sweeps 36 --warmup 30",
-    "--model tucker --rank 32 --sweeps 3 --chains 1",
+    "--model tucker --method vb --sweeps 44 --warmup 40",
+    "--model tucker --rank 32 --sweeps 2 --warmup 1 --chains 1",
     "--model tt --sweeps 60 --chains 1",
-    "--model tt --method vb --sweeps 36 --warmup 30",
+    "--model tt --method vb --sweeps 44 --warmup 40",
 )
 
 
