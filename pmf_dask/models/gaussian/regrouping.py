@@ -23,6 +23,7 @@ _SWEEPS = (11, 21, 31, 41)  # between them the signal gets clearer
 _PASSES = 100  # at most, for each number of components
 _SMALL_GAIN = 1e-3  # of the misfit
 _MOST_MISFIT = 0.25  # of the noise's variance
+_LIVE_SHARE = 0.002  # of all components' mean squares, as in the models of counts
 _RIDGE = 1e-5  # against components that grow and cancel
 _TINY = 1e-30
 
@@ -43,6 +44,11 @@ class RegroupingModel(GaussianModel):
             GlobalStep(partial(self._move_priors, spec.method)),
             *super().sweep(number),
         ]
+
+    def effective_rank(self, shared: Shared, strengths: Array) -> int:
+        """Precise data has many real but slight components, beside those that it is made of."""
+        holds_a_share = strengths**2 > _LIVE_SHARE * np.sum(strengths**2)
+        return super().effective_rank(shared, strengths * holds_a_share)
 
     def _phase(self, number: int) -> Phase:
         """VB spends most of its warm-up sampling, as it would prune what it has yet to find."""
