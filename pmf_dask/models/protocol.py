@@ -42,6 +42,12 @@ class DataFacts:
     def modelled_cells(self, absent: str) -> int:
         return math.prod(self.shape) - self.masked if absent == "zero" else self.entries
 
+    def moments_over(self, cells: int) -> tuple[float, float]:
+        """The mean and sd of this many cells, of which those without an entry are zeros."""
+        filled = self.entries / cells
+        sd = math.sqrt(filled) * math.hypot(self.sd, self.mean * math.sqrt(1 - filled))
+        return filled * self.mean, sd
+
 
 @dataclass(frozen=True)
 class Span:

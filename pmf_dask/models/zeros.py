@@ -29,6 +29,5 @@ def require_few_cells(shape: Sequence[int]) -> None:
 def with_zeros(facts: DataFacts) -> DataFacts:
     """The facts of the same data with its zeros written out."""
     require_few_cells(facts.shape)
-    filled = facts.entries / (cells := facts.modelled_cells("zero"))
-    sd = math.sqrt(filled) * math.hypot(facts.sd, facts.mean * math.sqrt(1 - filled))
-    return replace(facts, entries=cells, mean=filled * facts.mean, sd=sd)
+    mean, sd = facts.moments_over(cells := facts.modelled_cells("zero"))
+    return replace(facts, entries=cells, mean=mean, sd=sd)

@@ -78,9 +78,7 @@ def base_spec(
 
 def location_and_scale(facts: DataFacts, cells: int) -> tuple[float, float]:
     """The mean and sd of the modelled cells. Constant data takes its own size as the scale."""
-    filled = facts.entries / cells
-    sd = math.sqrt(filled) * math.hypot(facts.sd, facts.mean * math.sqrt(1 - filled))
-    mean = filled * facts.mean
+    mean, sd = facts.moments_over(cells)
     return mean, sd if sd > 1e-14 * abs(mean) else abs(mean) or 1.0
 
 
