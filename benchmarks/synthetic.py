@@ -3,7 +3,7 @@
     python benchmarks/synthetic.py "ratings 10m" FOLDER [SCALE]
 
 Ratings have a signal of unit variance and noise of sd 0.5. Counts are the events of a mixture of
-topics. A tenth of the entries go to test.parquet, and the rest to train.parquet.
+topics. A tenth of the entries, up to 10M, go to test.parquet, and the rest to train.parquet.
 """
 
 from __future__ import annotations
@@ -22,10 +22,11 @@ SIZES = {  # the shape and the entries
     "10m": ((70_000, 10_700), 10**7),
     "tall": ((1_000_000, 50_000), 10**7),
     "100m": ((480_000, 17_800), 10**8),
+    "1b": ((5_000_000, 200_000), 1_012_000_000),
     "3way-1m": ((5_000, 2_000, 50), 10**6),
 }
 RANK, NOISE_SD, TOPIC_SHAPE = 16, 0.5, 0.3
-_ENTRIES_AT_ONCE = 10**6
+_ENTRIES_AT_ONCE, _MOST_TESTED = 10**6, 10**7
 _SHORTFALL = 1e-3  # the last distinct cells would take many rounds to find
 
 
@@ -78,12 +79,13 @@ def _count_events(
 def write(name: str, folder: Path, scale: float = 1.0) -> int:
     """Returns the number of entries. test.parquet comes last, and marks the folder as whole."""
     rng, tested, entries = np.random.default_rng(1), [], 0
+    test_share = min(0.1, _MOST_TESTED / (SIZES[name.split()[1]][1] * scale))
     folder.mkdir(parents=True, exist_ok=True)
     tables = parts(name, scale)
     first = next(tables)
     with pq.ParquetWriter(folder / "train.parquet", first.schema) as train:
         for table in chain([first], tables):
-            is_test = rng.random(len(table)) < 0.1
+            is_test = rng.random(len(table)) < test_share
             train.write_table(table.filter(~is_test))
             tested.append(table.filter(is_test))
             entries += len(table)

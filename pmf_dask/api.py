@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from pmf_dask.engine.options import ClusterOptions, M, validated
+from pmf_dask.engine.options import USUAL_LINK, ClusterOptions, LinkOptions, M, validated
 from pmf_dask.errors import InputError, unknown_name
 from pmf_dask.fitting.options import FitOptions
 from pmf_dask.ingestion.options import IngestOptions, ViewOptions
@@ -118,21 +118,21 @@ def fit(
 
 
 def memory_plan(
-    dataset: Location, *, client: Client | None = None, **options: Any
+    dataset: Location, *, link: float = USUAL_LINK, client: Client | None = None, **options: Any
 ) -> dict[str, Any]:
-    """The bytes that each worker would hold in `fit` with these options. Raises if it cannot."""
+    """What `fit` with these options would hold and take. Raises if there is no room."""
     from pmf_dask.engine.cluster import embedded_capacities
     from pmf_dask.fitting import job
     from pmf_dask.storage.views import open_dataset
 
     own, cluster = _split_options(FitOptions, options, client)
     where = validated(ClusterOptions, {k: v for k, v in options.items() if k not in dict(own)})
-    data = open_dataset(dataset)
+    data, link = open_dataset(dataset), validated(LinkOptions, {"link": link}).link
     if client or where.scheduler or where.cluster:
         with cluster as client:
-            return job.memory_plan(data, own, client)
+            return job.memory_plan(data, own, client, link)
     capacities = embedded_capacities(where.workers, where.threads, where.memory_limit)
-    return job.memory_plan(data, own, capacities)
+    return job.memory_plan(data, own, capacities, link)
 
 
 class _NoOptions(BaseModel):

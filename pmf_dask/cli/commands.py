@@ -23,7 +23,7 @@ from pmf_dask.cli.flags import (
 )
 from pmf_dask.cli.printing import show, show_memory_plan, show_ranks
 from pmf_dask.diagnostics.theory import coefficients
-from pmf_dask.engine.options import ClusterOptions, only
+from pmf_dask.engine.options import ClusterOptions, LinkOptions, only
 from pmf_dask.errors import InputError
 from pmf_dask.fitting.options import FitOptions
 from pmf_dask.fitting.selection.options import SelectionOptions
@@ -463,26 +463,20 @@ def verify(
 
 
 @app.command("memory-plan")
-@with_flags(FitOptions, ClusterOptions)
+@with_flags(FitOptions, ClusterOptions, LinkOptions)
 def memory_plan(
     dataset: Annotated[str, typer.Argument(help="What `ingest` wrote.")],
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Show what each worker would hold in a fit with these options.
+    """Predict each worker's memory and traffic, and a sweep's seconds, and suggest a cluster.
 
-    With W workers and N entries, a worker holds N / W entries of each mode, at 4 bytes times the
-    number of modes. Of a mode with I rows it holds the share 1/W + (1 - 1/W)(1 - exp(-N / (W I))),
-    and receives those that it does not own in every sweep. So rows and traffic shrink only once a
-    worker has fewer entries than a mode has rows. A plan uses 90% of an embedded worker's limit and
-    70% of a stock worker's. With --workers nothing is started, so it can size a cluster that you do
-    not have yet.
+    With --workers nothing is started, so it can size a cluster that you do not have yet. Seconds
+    are for cores like those of docs/performance.md. The suggestion is the most such workers that
+    are 70% efficient. A plan uses 90% of an embedded worker's limit and 70% of a stock worker's.
 
-    At rank 32 a row takes 132 bytes for bpmf by Gibbs, 264 for vbmf with diagonal covariances, and
-    392 for poisson-nmf by VB. Each thread needs 48 bytes for each entry of a block, which has at
-    most a million, and the process about 350 MB. An adaptive cluster grows to a thread for each
-    500,000 entries, but a fit is planned on the workers that it begins with, so set a minimum that
-    holds the rows.
+    An adaptive cluster grows to a thread for each 500,000 entries, but a fit is planned on the
+    workers that it begins with, so set a minimum that holds the rows.
     """
     summary = pmf.memory_plan(dataset, **given(options))
     if as_json:

@@ -48,6 +48,13 @@ def show_memory_plan(summary: dict[str, Any]) -> None:
     for line in lines:
         print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
     print(f"Checkpoints and draws take up to {size(summary['storage'])} at --out.")
+    print(
+        f"A sweep takes about {summary['seconds_per_sweep']:.3g} s, with --bands "
+        f"{summary['bands']} and {summary['groups']} group(s) of workers."
+    )
+    if suggested := summary["suggested"]:
+        advice = "Suggested: --workers {workers} --bands {bands}, for {seconds_per_sweep:.3g} s."
+        print(advice.format_map(suggested))
 
 
 def printable(text: str) -> str:

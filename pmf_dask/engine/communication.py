@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import itertools
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -21,7 +22,7 @@ LEADER = 0  # computes the global values, so that workers with different CPUs ca
 
 
 class Communicator(Protocol):
-    """Every member makes the same calls in the same order."""
+    """Every member opens the same channels in the same order."""
 
     @property
     def size(self) -> int: ...
@@ -29,44 +30,65 @@ class Communicator(Protocol):
     @property
     def me(self) -> int: ...
 
-    def exchange(self, messages: dict[int, Any], senders: range) -> dict[int, Any]:
-        """Send a message to each given member, then wait for one from each of `senders`."""
+    def open(self) -> int:
+        """A new channel."""
+
+    def send(self, member: int, channel: int, turn: int, message: Any) -> None:
+        """It does not wait for a receipt, so the message must not change."""
+
+    def receive(self, member: int, channel: int, turn: int) -> Any: ...
 
 
 class SingleWorker:
     size, me = 1, LEADER
 
-    def exchange(self, messages: dict[int, Any], senders: range) -> dict[int, Any]:
-        return messages
+    def open(self) -> int:
+        return 0
+
+    def send(self, member: int, channel: int, turn: int, message: Any) -> None:
+        raise LookupError(member)
+
+    def receive(self, member: int, channel: int, turn: int) -> Any:
+        raise LookupError(member)
 
 
 def all_to_all(comm: Communicator, messages: list[Any]) -> list[Any]:
-    received = comm.exchange(dict(enumerate(messages)), range(comm.size))
-    return [received[member] for member in range(comm.size)]
+    channel = comm.open()
+    for member, message in enumerate(messages):
+        if member != comm.me:
+            comm.send(member, channel, 0, message)
+    return [own if m == comm.me else comm.receive(m, channel, 0) for m, own in enumerate(messages)]
 
 
 def from_leader(comm: Communicator, value: Any) -> Any:
-    messages = dict.fromkeys(range(comm.size), value) if comm.me == LEADER else {}
-    return comm.exchange(messages, range(LEADER, LEADER + 1))[LEADER]
+    channel = comm.open()
+    if comm.me != LEADER:
+        return comm.receive(LEADER, channel, 0)
+    for member in range(LEADER + 1, comm.size):
+        comm.send(member, channel, 0, value)
+    return value
 
 
 HANDLER = "pmf_dask_message"
 _PATIENCE = 0.2  # seconds between looks at whether the epoch was called off
 
 
+Key = tuple[str, int, int, int]
+
+
 class Mailbox:
-    """Messages are keyed by (epoch, round, sender)."""
+    """Messages are keyed by their epoch, sender, channel and turn."""
 
     def __init__(self) -> None:
-        self._messages: dict[tuple[str, int, int], Any] = {}
+        self._messages: dict[Key, Any] = {}
         self._arrival = threading.Condition()
 
-    def put(self, key: tuple[str, int, int], message: Any) -> None:
+    def put(self, key: Key, message: Any) -> None:
         with self._arrival:
             self._messages[key] = message
             self._arrival.notify_all()
 
-    def take(self, key: tuple[str, int, int], check: Callable[[], None]) -> Any:
+    def take(self, key: Key, check: Callable[[], None]) -> Any:
         with self._arrival:
             while key not in self._messages:
                 check()
@@ -89,24 +111,20 @@ class WorkerCommunicator:
         self.size, self.me = len(addresses), addresses.index(worker.address)
         self._worker, self._addresses, self._group, self._epoch = worker, addresses, group, epoch
         self._mailbox, self._check = mailbox, check
-        self._round = 0
+        self._channels = itertools.count()
         self._sending: list[concurrent.futures.Future[None]] = []
 
-    def exchange(self, messages: dict[int, Any], senders: range) -> dict[int, Any]:
-        """It does not wait for receipts, which would add a round trip to every step."""
+    def open(self) -> int:
         self._look()
-        self._round += 1
-        outgoing = {member: message for member, message in messages.items() if member != self.me}
-        if outgoing:
-            loop = self._worker.loop.asyncio_loop  # type: ignore[attr-defined]
-            sending = self._send(outgoing, self._round)
-            self._sending.append(asyncio.run_coroutine_threadsafe(sending, loop))
-        return {
-            sender: messages[sender]
-            if sender == self.me
-            else self._mailbox.take((self._epoch, self._round, sender), self._look)
-            for sender in senders
-        }
+        return next(self._channels)
+
+    def send(self, member: int, channel: int, turn: int, message: Any) -> None:
+        sending = self._send(member, (self._epoch, self.me, channel, turn), message)
+        loop = self._worker.loop.asyncio_loop  # type: ignore[attr-defined]
+        self._sending.append(asyncio.run_coroutine_threadsafe(sending, loop))
+
+    def receive(self, member: int, channel: int, turn: int) -> Any:
+        return self._mailbox.take((self._epoch, member, channel, turn), self._look)
 
     def __enter__(self) -> Self:
         return self
@@ -132,19 +150,11 @@ class WorkerCommunicator:
                     f"The worker at {self._worker.address} cannot reach another: {error}"
                 ) from error
 
-    async def _send(self, messages: dict[int, Any], number: int) -> None:
+    async def _send(self, member: int, key: Key, message: Any) -> None:
         from distributed.protocol import Serialize  # a chain in memory never imports Dask
 
-        await asyncio.gather(
-            *(
-                getattr(self._worker.rpc(self._addresses[member]), HANDLER)(
-                    group=self._group,
-                    key=(self._epoch, number, self.me),
-                    message=Serialize(Envelope(message)),
-                )
-                for member, message in messages.items()
-            )
-        )
+        handler = getattr(self._worker.rpc(self._addresses[member]), HANDLER)
+        await handler(group=self._group, key=key, message=Serialize(Envelope(message)))
 
 
 class Envelope:

@@ -14,14 +14,16 @@ from functools import partial
 from distributed import Client
 from obstore.exceptions import BaseError as BucketError
 
+from pmf_dask.engine.balance import Balance
 from pmf_dask.engine.communication import LEADER
 from pmf_dask.engine.epoch import ChainPart, Epoch, EpochPart
 from pmf_dask.engine.memory import NoRoomError, size
+from pmf_dask.engine.placement import Planner
 from pmf_dask.engine.schedule import Schedule
 from pmf_dask.engine.sweep import NotFiniteError
 from pmf_dask.engine.tasks import stage_name, submit, unwrap
 from pmf_dask.engine.watch import POLL_SECONDS, ClusterError, RetryableError, Watch
-from pmf_dask.engine.worker_group import WorkerGroup
+from pmf_dask.engine.worker_group import WorkerGroups
 from pmf_dask.engine.worker_state import Problem
 from pmf_dask.errors import DivergenceError, FitError, access_error, is_passing
 from pmf_dask.storage import config
@@ -62,7 +64,9 @@ class Driver:
         self.history = History(problem.out)
         self.resumed_from = self.history.latest.sweep
         self._watch, self._interval = Watch(client), config.seconds("checkpoint-interval")
-        self._group: WorkerGroup | None = None
+        self._planner = Planner.of(problem.model, problem.data, problem.bands)
+        self._balance = Balance()
+        self._group: WorkerGroups | None = None
         self._is_checked = False  # whether the checkpoint that we start from has been read
         self._epoch_length, self._commit_seconds = 1, 0.0
         self._costs: deque[float] = deque(maxlen=3)  # of the last checkpoints
@@ -122,10 +126,10 @@ class Driver:
                 parts = self._run_epoch(self._current_group())
         finally:
             self._close_group()
-        for part in parts if len(parts) > 1 else ():
+        for number, part in enumerate(parts if len(parts) > 1 else ()):
             log.info(
                 "Worker %d held %s of rows and %s of blocks, and received %s a sweep.",
-                part.member,
+                number,
                 *map(size, (part.row_bytes, part.block_bytes, part.received_per_sweep)),
             )
 
@@ -147,23 +151,30 @@ class Driver:
             checkpoint.sweep in stops and is_enough(checkpoint)
         )
 
-    def _current_group(self) -> WorkerGroup:
+    def _current_group(self) -> WorkerGroups:
         if self._group and self._group.addresses != tuple(roster := self._watch.roster()):
             log.info("The cluster now has %d worker(s), so blocks are assigned anew.", len(roster))
             self._close_group()
+        chains = sum(not own.finished for own in self.history.latest.chains) or self.schedule.chains
+        if self._group and self._group.is_outdated(chains):
+            log.info("Blocks move, to suit the workers' speeds and the chains that are left.")
+            self._close_group()
         if self._group is None:
-            self._group = self._form_group()
+            self._group = self._form_group(chains)
             self._group.set_up()
-            if streamed := sum(budget.streamed_bytes for budget in self._group.plan.budgets):
+            plans = self._group.placement.plans
+            if len(plans) > 1:
+                log.info("%d groups of workers run chains side by side.", len(plans))
+            if streamed := sum(budget.streamed_bytes for own in plans for budget in own.budgets):
                 log.info("%s of blocks do not fit in memory and are streamed.", size(streamed))
         return self._group
 
-    def _form_group(self) -> WorkerGroup:
+    def _form_group(self, chains: int) -> WorkerGroups:
         """There was room when the fit began, so a lack of it now may pass: workers come back."""
         deadline = None
         while True:
             try:
-                return WorkerGroup(self._watch, self.problem)
+                return WorkerGroups(self._watch, self.problem, self._planner, self._balance, chains)
             except NoRoomError as error:
                 if deadline is None:
                     deadline = time.monotonic() + self._watch.patience
@@ -177,7 +188,7 @@ class Driver:
         if group:
             group.close()
 
-    def _run_epoch(self, group: WorkerGroup) -> list[EpochPart]:
+    def _run_epoch(self, group: WorkerGroups) -> list[EpochPart]:
         before, began = self.history.latest, time.perf_counter() - self._commit_seconds
         stop = min(stop for stop in self.schedule.stops if stop > before.sweep)
         end = min(stop, before.sweep + self._epoch_length)
@@ -189,18 +200,18 @@ class Driver:
             draws=self.schedule.stored_from(end),
         )
         done, planned = sum(chain.sweep for chain in before.chains), stop * self.schedule.chains
-        parts = group.run(epoch, lambda n, trace: self.report(Progress(done + n, planned, trace)))
-        chains = dict(enumerate(before.chains))
+        groups = group.run(epoch, lambda n, trace: self.report(Progress(done + n, planned, trace)))
+        chains, parts = dict(enumerate(before.chains)), [part for own in groups for part in own]
         for number in epoch.starts:
-            by_member = [part.chains[number] for part in parts]
+            by_member = [part.chains[number] for part in parts if number in part.chains]
             chains[number] = _extended(chains.get(number), by_member, epoch.draws)
         ended = time.perf_counter()
         seconds = max(ended - began - max(part.startup_seconds for part in parts), 1e-3)
         self.history.commit(
             Checkpoint(sweep=end, chains=list(chains.values()), seconds=before.seconds + seconds)
         )
-        sweeps, trace = parts[LEADER].progress
-        self.report(Progress(done + sweeps, planned, trace))
+        sweeps = sum(own[LEADER].progress[0] for own in groups)
+        self.report(Progress(done + sweeps, planned, parts[LEADER].progress[1]))
         if end > self._furthest:
             self._furthest, self._failures = end, 0
         cost = self._commit_seconds + max(part.checkpoint_seconds for part in parts)

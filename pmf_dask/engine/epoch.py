@@ -13,6 +13,7 @@ from numba.core import event
 
 from pmf_dask.engine.blas import one_blas_thread
 from pmf_dask.engine.communication import LEADER, WorkerCommunicator
+from pmf_dask.engine.scratch import ScratchFile
 from pmf_dask.engine.shard import Shard
 from pmf_dask.engine.sweep import Sweeper
 from pmf_dask.engine.worker_state import WorkerState, occupied, release_freed_memory
@@ -51,10 +52,12 @@ class ChainPart:
 
 @dataclass(frozen=True)
 class EpochPart:
-    member: int
+    address: str
     chains: dict[int, ChainPart]
     progress: tuple[int, dict[str, float]]
-    startup_seconds: float  # loading blocks, compiling, and the chains' random starts
+    loading_seconds: float
+    startup_seconds: float  # that, compiling, and the chains' random starts
+    busy_seconds: float
     checkpoint_seconds: float
     row_bytes: int
     block_bytes: int
@@ -99,23 +102,26 @@ def run_epoch(group: str, epoch: Epoch) -> EpochPart:
         began, assignment = time.perf_counter(), state.assignment
         shard = state.shard = state.shard or _load_shard(state, pool)
         release_freed_memory()  # or what earlier epochs left between their arrays piles up
-        runner = _ChainRunner(epoch, Sweeper(shard, comm, pool), pool, state)
-        loading = time.perf_counter() - began
+        sweeper = Sweeper(shard, comm, pool, assignment.budget.capacity.threads)
+        runner = _ChainRunner(epoch, sweeper, pool, state)
+        loading = startup = time.perf_counter() - began
         chains = {}
         for chain, start in epoch.starts.items():
             began = time.perf_counter() - compiling.seconds
             params = runner.start(chain) if start is None else runner.restore(start)
             took = time.perf_counter() - compiling.seconds - began
             if start is None:
-                loading += took
+                startup += took
             else:
                 runner.checkpoint_seconds += took
             chains[chain] = runner.advance(chain, params)
         return EpochPart(
-            member=assignment.member,
+            address=state.worker.address,
             chains=chains,
             progress=state.progress,
-            startup_seconds=loading + compiling.seconds,
+            loading_seconds=loading,
+            startup_seconds=startup + compiling.seconds,
+            busy_seconds=sweeper.busy_seconds,
             checkpoint_seconds=runner.checkpoint_seconds,
             row_bytes=sum(array.nbytes for array in runner.rows.values()),
             block_bytes=shard.block_bytes,
@@ -139,6 +145,7 @@ def _load_shard(state: WorkerState, pool: Executor) -> Shard:
         cells,
         pool,
         assignment.budget.streamed,
+        ScratchFile(state.worker.local_directory) if assignment.budget.streamed else None,
     )
 
 
@@ -159,10 +166,9 @@ class _ChainRunner:
         for sweep in self.epoch.sweeps:
             params = self.sweeper.run(model.sweep(sweep), self.rows, params, (seed, chain, sweep))
             part.sweep, part.finished = sweep, model.finished(params)
-            if self.leads:
-                traces.append(model.watch(params, self.rows, self.shard.cells))
-                scalars = {name: float(x) for name, x in traces[-1].items() if not np.ndim(x)}
-                self.state.progress = self.state.progress[0] + 1, scalars
+            traces.append(model.watch(params, self.rows, self.shard.cells) if self.leads else {})
+            scalars = {name: float(x) for name, x in traces[-1].items() if not np.ndim(x)}
+            self.state.progress = self.state.progress[0] + 1, scalars
             if part.finished or sweep == self.epoch.sweeps[-1]:
                 break
             if sweep in self.epoch.draws:
@@ -185,8 +191,7 @@ class _ChainRunner:
         if problem.warm_start is None:
             return params
         steps = problem.model.warm_start(problem.warm_start.load(chain, self.shard, self.rows))
-        for mode in self.shard.modes:
-            self.sweeper.send_rows(mode, self.rows)
+        self.sweeper.send_rows(self.rows)
         # A last number keeps these steps' random numbers apart from those of the start.
         return self.sweeper.run(steps, self.rows, params, (problem.seed, chain, 0, 1))
 
@@ -198,8 +203,7 @@ class _ChainRunner:
 
         self._for_own_chunks(read)
         params = read_packet(self.out, snapshot.shared)
-        for mode in self.shard.modes:
-            self.sweeper.send_rows(mode, self.rows)
+        self.sweeper.send_rows(self.rows)
         return params
 
     def _save(self, chain: int, params: Globals, part: ChainPart) -> None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import numpy as np
 
 from pmf_dask.engine.communication import SingleWorker
-from pmf_dask.engine.shard import Partition, Shard
+from pmf_dask.engine.partition import Grid, Partition
+from pmf_dask.engine.shard import Shard
 from pmf_dask.engine.sweep import Sweeper
 from pmf_dask.kernels.layout import Array
 from pmf_dask.models.protocol import Globals, Model, Rows, Step, require_few_cells
@@ -18,9 +20,11 @@ from pmf_dask.storage.derived import ZeroFilledDataset
 from pmf_dask.storage.mirrored import MirroredDataset
 
 
-class _ThisThread(ThreadPoolExecutor):
-    def map(self, fn: Any, *iterables: Any, **_: Any) -> Any:
-        return map(fn, *iterables)
+class _ThisThread(Executor):
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        done = Future[Any]()
+        done.set_result(fn(*args, **kwargs))
+        return done
 
 
 class LocalChain:
@@ -34,6 +38,7 @@ class LocalChain:
         pool: Executor | None = None,
         only_mode: int | None = None,
         streamed: Collection[tuple[int, int]] = (),
+        bands: int = 1,
     ) -> None:
         """With `only_mode`, the other modes' entries are never read. See `Shard` for `streamed`."""
         if model.layout.reads_zeros:
@@ -50,8 +55,8 @@ class LocalChain:
             indptr = np.zeros(blocks[mode][number].stop - blocks[mode][number].start + 1, np.int64)
             return StoredBlock(indptr, index, np.empty(0), np.empty(0, np.uint8))
 
-        shard = Shard(model, Partition.among(blocks, [1]), 0, read, nothing, pool, streamed)
-        self._sweeper = Sweeper(shard, SingleWorker(), pool)
+        shard = Shard(model, Partition(Grid(blocks, bands), (1,)), 0, read, nothing, pool, streamed)
+        self._sweeper = Sweeper(shard, SingleWorker(), pool, os.cpu_count() or 1)
         self.starts = np.cumsum([0, *data.shape])
         self.model, self.shape, self.seed, self.rows = model, data.shape, seed, shard.zeroed_rows()
         self.number = 0  # of the last sweep

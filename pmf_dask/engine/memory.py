@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from pmf_dask.engine.communication import LEADER
-from pmf_dask.engine.shard import Partition
+from pmf_dask.engine.partition import Partition
+from pmf_dask.engine.rounds import count_rounds
+from pmf_dask.engine.sweep import BLOCKS_AHEAD
 from pmf_dask.engine.tasks import PROCESS_BYTES
+from pmf_dask.engine.traffic import count_traffic
 from pmf_dask.errors import InputError
-from pmf_dask.kernels.layout import Array
 from pmf_dask.models.protocol import Model, RawBlock
 from pmf_dask.storage.checkpoints import CHUNK_ROWS
 from pmf_dask.storage.dataset import BlockInfo, DatasetManifest
 
 USABLE_SHARE = 0.9  # of a limit. A nanny ends its worker at 0.95
 _READ_BYTES, _READ_BYTES_PER_MODE = 16, 16  # for each entry of a block that is being read
-_PACKET_COPIES = 3
-_ROUND_BYTES, _MESSAGE_BYTES = 16 * 10**6, 10**6  # smaller messages would be mostly overhead
+_PACKET_COPIES, _TILE_COPIES = 3, 8
 _SCORED_CELL_BYTES, _SCORED_ROW_COPIES = 100, 1.3
 
 
@@ -38,6 +39,7 @@ class Capacity:
     limit: int
     usable: int  # below the point at which Dask would spill, pause or end it
     taken: int = PROCESS_BYTES  # by the process itself, and by other work
+    speed: float = 1.0  # of a thread, against those of the other workers
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,6 @@ class Budget:
     blocks: int  # those that stay in memory
     streamed: frozenset[tuple[int, int]]  # (mode, number)
     streamed_bytes: int
-    received: int  # per sweep, if each mode is updated once
 
     @property
     def own(self) -> int:
@@ -68,10 +69,19 @@ class MemoryPlan:
     budgets: tuple[Budget, ...]
     results: int  # for one task that writes or scores the run, once the shares are gone
 
-    def require_room(self) -> None:
-        def need(budget: Budget) -> int:
-            return budget.capacity.taken + max(budget.own, self.results)
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        return tuple(budget.capacity.name for budget in self.budgets)
 
+    @property
+    def has_room(self) -> bool:
+        return all(self._need(budget) <= budget.capacity.usable for budget in self.budgets)
+
+    def _need(self, budget: Budget) -> int:
+        return budget.capacity.taken + max(budget.own, self.results)
+
+    def require_room(self) -> None:
+        need = self._need
         worst = max(self.budgets, key=lambda budget: need(budget) / budget.capacity.usable)
         offer = worst.capacity
         limit = math.ceil(need(worst) * offer.limit / offer.usable / 10**8) / 10
@@ -105,7 +115,6 @@ class MemoryPlan:
                 "scratch": budget.scratch,
                 "blocks": budget.blocks,
                 "streamed": budget.streamed_bytes,
-                "received_per_sweep": budget.received,
             }
             for budget in self.budgets
         ]
@@ -115,66 +124,73 @@ def size(count: float) -> str:
     return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
-def row_bytes(model: Model, without: Collection[str] = ()) -> int:
-    lines = [line for name, line in model.layout.arrays.items() if name not in without]
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in lines)
-
-
-def travelling_bytes(model: Model) -> int:
-    return row_bytes(model, without=model.layout.private)
-
-
-def exchange_rounds(mode_bytes: int, members: int) -> int:
-    """Rows travel a portion at a time, so that those under way take little memory."""
-    return math.ceil(mode_bytes / max(_ROUND_BYTES, members * _MESSAGE_BYTES))
-
-
-def plan_memory(model: Model, data: DatasetManifest, capacities: Sequence[Capacity]) -> MemoryPlan:
+def plan_memory(
+    model: Model, data: DatasetManifest, partition: Partition, capacities: Sequence[Capacity]
+) -> MemoryPlan:
     """From the manifest alone, so that it takes no time."""
-    blocks = data.blocks
-    partition = Partition.among(blocks, [capacity.threads for capacity in capacities])
-    modes, line = range(len(blocks)), row_bytes(model)
-    orders = list(map(len, model.layout.views)) or [len(blocks)]
+    grid, layout = partition.grid, model.layout
+    modes, line = range(len(grid.shape)), layout.row_bytes
+    orders = list(map(len, layout.views)) or [len(modes)]
     costs = [_BlockCost.of(model, view, order) for view, order in enumerate(orders)]
     cost = max(costs, key=lambda own: own.mixed)
-    own, received, sent = _row_counts(partition, len(capacities), model.layout.holds_every_row)
-    travelling = travelling_bytes(model)
-    rounds = [exchange_rounds(rows * travelling, len(capacities)) for rows in partition.shape]
-    budgets, extra = [], model.layout
+    block_bytes = [np.array(list(map(cost.bytes, blocks))) for blocks in grid.blocks]
+    traffic = count_traffic(partition, layout.holds_every_row)
+    held = np.array([own.owned + own.received for own in traffic])
+    statistics = layout.tile_costs.statistics_bytes if grid.bands > 1 else 0
+    # A peer may be two rounds ahead, and one's own last messages may not have left.
+    under_way = [
+        np.minimum(3 / count_rounds(partition, mode, layout), 1)
+        * (
+            (own.received + own.sent) * layout.travelling_bytes
+            + (own.statistics_received + own.statistics_sent) * statistics
+        )
+        for mode, own in enumerate(traffic)
+    ]
+    routing = 8 * sum(own.sent for own in traffic) + 5 * sum(grid.shape)  # a flag and a place a row
+    exchange = np.max(under_way, axis=0) + routing
+    budgets = []
     for member, offer in enumerate(capacities):
-        owned = {(m, n): blocks[m][n] for m in modes for n in partition.numbers(m, member)}
-        rows = int((own[member] + received[member]).sum()) * (line + 4) + extra.constant_bytes
-        under_way = (2 * received[member] + sent[member]) / rounds  # a peer may be a round ahead
-        exchange = int(under_way.max() * travelling + 8 * sent[member].sum())
-        exchange += 5 * sum(partition.shape)  # a flag and a place for every row that there is
-        longest = max((block.entries + block.masked for block in owned.values()), default=0)
+        shares = [(partition.holders[m] == member) @ grid.band_shares(m) for m in modes]
+        tiled = max(
+            grid.rows[m][shares[m] > 0].max(initial=0) for m in modes if m != grid.long_mode
+        )
+        longest = max(grid.entries[m][shares[m] > 0].max(initial=0) for m in modes)
         scratch = offer.threads * max(
             longest * (_READ_BYTES + _READ_BYTES_PER_MODE * max(orders)),
-            _PACKET_COPIES * min(CHUNK_ROWS, int(own[member].max())) * line,
-            extra.scratch_bytes,
+            _PACKET_COPIES * min(CHUNK_ROWS, max(own.owned[member] for own in traffic)) * line,
+            layout.scratch_bytes,
         )
-        scratch += int((own[member] + received[member]).max()) * extra.copied_row_bytes
-        if member == LEADER:  # it collects every block's sums, by default a matrix each
-            sums = max(extra.block_sums_bytes, 8 * (model.rank + 2) ** 2)
-            scratch += max(map(len, blocks)) * sums + extra.leader_bytes
-        free = offer.usable - offer.taken - rows - exchange - scratch
-        sizes = {key: cost.bytes(block) for key, block in owned.items()}
-        ends = np.cumsum(list(sizes.values()))
-        streamed = frozenset(key for key, end in zip(sizes, ends, strict=True) if end > free)
+        scratch += offer.threads * tiled * statistics * (BLOCKS_AHEAD + _TILE_COPIES)
+        scratch += held[:, member].max() * layout.copied_row_bytes
+        # Blocks' sums, by default a matrix each, are added as they come.
+        most = max(map(len, grid.blocks))
+        waiting = BLOCKS_AHEAD * offer.threads + 2 * most.bit_length() * len(capacities)
+        scratch += min(waiting, most) * max(layout.block_sums_bytes, 8 * (model.rank + 2) ** 2)
+        scratch += layout.leader_bytes * (member == LEADER)
+        rows = held[:, member].sum() * (line + 4) + layout.constant_bytes
+        sizes = {
+            (mode, number): int(block_bytes[mode][number] * shares[mode][number])
+            for mode in modes
+            for number in np.flatnonzero((partition.holders[mode] == member).any(axis=1)).tolist()
+        }
+        free = offer.usable - offer.taken - rows - exchange[member] - scratch
+        streamed = _streamed(sizes, free)
         away = sum(sizes[key] for key in streamed)
-        budgets.append(
-            Budget(
-                capacity=offer,
-                rows=rows,
-                exchange=exchange,
-                scratch=scratch,
-                blocks=sum(sizes.values()) - away,
-                streamed=streamed,
-                streamed_bytes=away,
-                received=int(received[member].sum()) * travelling,
-            )
-        )
+        needs = int(rows), int(exchange[member]), int(scratch), sum(sizes.values()) - away
+        budgets.append(Budget(offer, *needs, streamed, away))
     return MemoryPlan(partition, tuple(budgets), _result_bytes(data, line))
+
+
+def _streamed(sizes: dict[tuple[int, int], int], free: float) -> frozenset[tuple[int, int]]:
+    """Evenly spread among those that stay, so that the disk has the whole sweep to read them."""
+    share, allowed, streamed = free / max(sum(sizes.values()), 1), 0.0, set()
+    for key, own in sizes.items() if share < 1 else ():
+        allowed += share * own
+        if own > allowed:
+            streamed.add(key)
+        else:
+            allowed -= own
+    return frozenset(streamed)
 
 
 def _result_bytes(data: DatasetManifest, line: int) -> int:
@@ -183,24 +199,6 @@ def _result_bytes(data: DatasetManifest, line: int) -> int:
     rows = (shape * -np.expm1(-cells / shape)).sum()
     scoring = cells * _SCORED_CELL_BYTES + rows * line * _SCORED_ROW_COPIES
     return int(max(scoring, _PACKET_COPIES * min(CHUNK_ROWS, shape.max()) * line))
-
-
-def _row_counts(partition: Partition, members: int, every_row: bool) -> tuple[Array, Array, Array]:
-    """Rows that are owned, received and sent, each as (member, mode).
-
-    Entries are taken to hit rows evenly. Real data has favourites, and so refers to fewer.
-    """
-    own, entries = np.zeros((2, members, len(partition.shape)))
-    for member, mode in np.ndindex(own.shape):
-        own[member, mode] = len(partition.rows(mode, member))
-        owned = (partition.blocks[mode][number] for number in partition.numbers(mode, member))
-        entries[member, mode] = sum(block.entries + block.masked for block in owned)
-    references = entries.sum(axis=1, keepdims=True) - entries
-    wanted = -np.expm1(
-        -references / partition.shape
-    )  # the chance that a member refers to a given row
-    wanted = np.maximum(wanted, every_row)
-    return own, (partition.shape - own) * wanted, own * (wanted.sum(axis=0) - wanted)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,15 @@ class ClusterOptions(BaseModel):
     memory_limit: str | None = Field(None, description="Memory for each of them, as in 4GB.")
 
 
+USUAL_LINK = 10.0
+
+
+class LinkOptions(BaseModel):
+    link: float = Field(
+        USUAL_LINK, gt=0, allow_inf_nan=False, description="Gbit/s into and out of each worker."
+    )
+
+
 M = TypeVar("M", bound=BaseModel)
 
 

@@ -1,52 +1,18 @@
-"""Which worker gets which blocks, and the rows that it then holds. No result depends on it."""
+"""One member's entries, and the rows that it holds for them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from pmf_dask.engine.partition import Partition
+from pmf_dask.engine.scratch import ScratchFile
 from pmf_dask.kernels.layout import Array, aligned_zeros
 from pmf_dask.models.protocol import BlockEntries, Model, RawBlock, Rows, Span
-from pmf_dask.storage.dataset import ROW_WORK, BlockInfo, Role, StoredBlock
-
-
-@dataclass(frozen=True)
-class Partition:
-    """Each member has consecutive blocks, and so owns consecutive rows, in every mode."""
-
-    blocks: Sequence[Sequence[BlockInfo]]
-    cuts: tuple[tuple[int, ...], ...]  # per mode: member i has blocks cuts[i] to cuts[i + 1]
-
-    @classmethod
-    def among(cls, blocks: Sequence[Sequence[BlockInfo]], threads: Sequence[int]) -> Partition:
-        """Share the work in proportion to the members' threads."""
-        shares, cuts = np.cumsum([0, *threads]) / sum(threads), []
-        for mode in blocks:
-            work = np.array([b.entries + ROW_WORK * (b.stop - b.start) for b in mode], float)
-            middles = (np.cumsum(work) - work / 2) / work.sum()
-            cuts.append(tuple(np.searchsorted(middles, shares).tolist()))
-        return cls(blocks, tuple(cuts))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(mode[-1].stop for mode in self.blocks)
-
-    def numbers(self, mode: int, member: int) -> range:
-        return range(*self.cuts[mode][member : member + 2])
-
-    def rows(self, mode: int, member: int) -> range:
-        """A split row belongs to the member that has its first piece."""
-        return range(*(self._first_row(mode, cut) for cut in self.cuts[mode][member : member + 2]))
-
-    def _first_row(self, mode: int, number: int) -> int:
-        if number == len(self.blocks[mode]):
-            return self.shape[mode]
-        block = self.blocks[mode][number]
-        return block.stop if block.piece else block.start
-
+from pmf_dask.storage.dataset import Role, StoredBlock
 
 Reader = Callable[[int, int, int], StoredBlock]  # of a view, a mode and a block's number
 
@@ -63,23 +29,29 @@ class Shard:
         cells: Array,
         pool: Executor,
         streamed: Collection[tuple[int, int]] = (),
+        scratch: ScratchFile | None = None,
     ) -> None:
         """`cells` is (n, order): further cells whose rows this member must hold.
 
-        The blocks in `streamed`, each (mode, number), are read anew whenever they are needed.
+        The blocks in `streamed`, each (mode, number), are read whenever they are needed: from
+        `scratch` once they are there.
         """
         self.model, self.partition, self.member, self._read = model, partition, member, read
-        self.modes = range(len(partition.shape))
-        self._has_views, views = bool(model.layout.views), model.layout.views or [self.modes]
+        self.grid, self._scratch, layout = partition.grid, scratch, model.layout
+        self.modes = range(len(self.grid.shape))
+        self.tiles = [partition.tiles(mode, member) for mode in self.modes]
+        self._has_views, views = bool(layout.views), layout.views or [self.modes]
         self._views = [
             [(view, own) for view, own in enumerate(views) if mode in own] for mode in self.modes
         ]
+        # For each view or, as a model of several has no bands, for each tile.
         self._entries: dict[tuple[int, int], list[BlockEntries]] = {}
-        wanted = [np.full(size, model.layout.holds_every_row) for size in partition.shape]
+        wanted = [np.full(size, layout.holds_every_row) for size in self.grid.shape]
         for mode in self.modes:
-            wanted[mode][cells[:, mode]] = True
-            for number in partition.numbers(mode, member):  # a piece needs its row, owned or not
-                block = partition.blocks[mode][number]
+            own = partition.rows(mode, member)
+            wanted[mode][cells[:, mode]] = wanted[mode][own.start : own.stop] = True
+            for number in self.tiles[mode]:  # a piece needs its rows, owned or not
+                block = self.grid.blocks[mode][number]
                 wanted[mode][block.start : block.stop] = True
         lacking = [not flags.all() for flags in wanted]
 
@@ -87,7 +59,7 @@ class Shard:
             if key in streamed and not any(lacking):
                 return
             entries = self._load(*key)
-            for own, others in zip(entries, self._others(key[0]), strict=True):
+            for own, others in zip(entries, self._others(*key), strict=True):
                 for column, other in enumerate(others):
                     if lacking[other]:
                         wanted[other][own.others[:, column]] = True
@@ -95,9 +67,9 @@ class Shard:
                 self._entries[key] = entries
 
         def renumber(key: tuple[int, int]) -> None:
-            self._entries[key] = self._renumbered(key[0], self._entries[key])
+            self._entries[key] = self._renumbered(*key, self._entries[key])
 
-        list(pool.map(load, [(m, n) for m in self.modes for n in partition.numbers(m, member)]))
+        list(pool.map(load, [(mode, n) for mode in self.modes for n in self.tiles[mode]]))
         self.held = [np.flatnonzero(flags).astype(np.int32) for flags in wanted]
         self._offsets = np.cumsum([0, *map(len, self.held)]).tolist()
         self._place_of = [
@@ -111,10 +83,23 @@ class Shard:
     def block_bytes(self) -> int:
         return sum(array.nbytes for each in self._entries.values() for own in each for array in own)
 
-    def entries(self, mode: int, number: int) -> BlockEntries:
-        kept = self._entries.get((mode, number))
-        by_view = self._renumbered(mode, self._load(mode, number)) if kept is None else kept
-        return by_view if self._has_views else by_view[0]
+    def read_ahead(self, mode: int, number: int) -> None:
+        if self._scratch:
+            self._scratch.read_ahead((mode, number))
+
+    def entries(self, mode: int, number: int) -> list[BlockEntries]:
+        """Those of each tile that this member has of a block."""
+        key = mode, number
+        found = self._entries.get(key) or (self._scratch and self._scratch.get(key))
+        if not found:
+            found = self._renumbered(*key, self._load(*key))
+            if self._scratch:
+                self._scratch.put(key, found)
+        return [found] if self._has_views else found
+
+    def close(self) -> None:
+        if self._scratch:
+            self._scratch.close()
 
     def places(self, mode: int, positions: Array) -> Array:
         """Where rows that this member holds lie in its table."""
@@ -130,7 +115,7 @@ class Shard:
 
     def span(self, mode: int, start: int, stop: int) -> Span:
         """Of rows that this member holds."""
-        return Span(self.held_within(mode, range(start, stop)).start, start, stop - start)
+        return Span(int(self._place_of[mode][start]), start, stop - start)
 
     def zeroed_rows(self) -> Rows:
         return {
@@ -139,22 +124,37 @@ class Shard:
         }
 
     def _load(self, mode: int, number: int) -> list[BlockEntries]:
-        loaded = []
+        raw, grid = [], self.grid
         for view, modes in self._views[mode]:
             block = self._read(view, mode, number)
             fields = block.value, block.role != Role.TRAINING.value, block.weight, block.context
-            raw = RawBlock(modes.index(mode), block.indptr, block.index, *fields, view)
-            loaded.append(self.model.entries(raw))
-        return loaded
+            raw.append(RawBlock(modes.index(mode), block.indptr, block.index, *fields, view))
+        if grid.bands_of(mode) > 1:
+            bands, column = self.tiles[mode][number], grid.long_mode - (grid.long_mode > mode)
+            raw = _tiles(raw[0], column, grid.band_edges[bands.start : bands.stop + 1])
+        return list(map(self.model.entries, raw))
 
-    def _renumbered(self, mode: int, by_view: list[BlockEntries]) -> list[BlockEntries]:
+    def _renumbered(self, mode: int, number: int, parts: list[BlockEntries]) -> list[BlockEntries]:
         renumbered = []
-        for entries, others in zip(by_view, self._others(mode), strict=True):
+        for entries, others in zip(parts, self._others(mode, number), strict=True):
             index = np.empty(entries.others.shape, np.int32)
             for column, other in enumerate(others):
                 index[:, column] = self._place_of[other].take(entries.others[:, column])
             renumbered.append(entries._replace(others=index))
         return renumbered
 
-    def _others(self, mode: int) -> list[list[int]]:
-        return [[other for other in modes if other != mode] for _, modes in self._views[mode]]
+    def _others(self, mode: int, number: int) -> list[list[int]]:
+        by_view = [[other for other in modes if other != mode] for _, modes in self._views[mode]]
+        return by_view * len(self.tiles[mode][number])
+
+
+def _tiles(block: RawBlock, column: int, edges: Array) -> list[RawBlock]:
+    """For each band between the `edges`, the entries whose row in that column lies in it."""
+    band = np.searchsorted(edges, block.others[:, column], side="right").astype(np.uint16)
+    order, fields = np.argsort(band, kind="stable"), block._asdict()
+    arrays = {n: own for n, own in fields.items() if isinstance(own, np.ndarray) and n != "indptr"}
+    ends, tiles = np.cumsum(np.bincount(band, minlength=len(edges))), []
+    for at in np.split(order, ends[: len(edges)])[1:-1]:
+        taken: dict[str, Any] = {name: own.take(at, 0) for name, own in arrays.items()}
+        tiles.append(block._replace(indptr=np.searchsorted(at, block.indptr), **taken))
+    return tiles

@@ -1,34 +1,28 @@
 """Running a model's steps. Every member of a group runs this same code on its own shard.
 
-Random numbers are keyed by their place in the run and sums are added in block order, so the result
-is the same for any number of members and threads.
+Random numbers are keyed by their place in the run and sums follow a fixed tree, so the result is
+the same for any number of members and threads.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import Executor
-from functools import reduce
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import numpy as np
 
 from pmf_dask.engine.communication import LEADER, Communicator, all_to_all, from_leader
-from pmf_dask.engine.memory import exchange_rounds, travelling_bytes
+from pmf_dask.engine.rounds import Round, exchange_rows, one_behind, plan_rounds
 from pmf_dask.engine.shard import Shard
+from pmf_dask.engine.tree import Nodes, TreeSum
 from pmf_dask.errors import FitError
-from pmf_dask.kernels.layout import Array
 from pmf_dask.kernels.random import make_key
-from pmf_dask.models.protocol import (
-    EntryStep,
-    Globals,
-    GlobalStep,
-    Rows,
-    RowStep,
-    Step,
-    Sums,
-    add_sums,
-)
+from pmf_dask.models.protocol import EntryUpdate, Globals, GlobalStep, Rows, RowStep, Step, Sums
+
+BLOCKS_AHEAD = 4  # for each thread: those that are being read, waiting or running
 
 
 class NotFiniteError(FitError):
@@ -38,30 +32,30 @@ class NotFiniteError(FitError):
 class Sweeper:
     """Rows are updated in place: they are this member's own copy, and are saved only when whole."""
 
-    def __init__(self, shard: Shard, comm: Communicator, pool: Executor) -> None:
-        self.shard, self.comm, self.pool = shard, comm, pool
-        self.received_bytes = 0  # of rows
-        partition, members = shard.partition, range(comm.size)
+    def __init__(self, shard: Shard, comm: Communicator, pool: Executor, threads: int) -> None:
+        self.shard, self.comm, self._pool, self._threads = shard, comm, pool, threads
+        self.received_bytes = 0  # of rows and statistics
+        self.busy_seconds = 0.0  # of the mean thread, which waited for no other member meanwhile
+        partition, grid, layout = shard.partition, shard.grid, shard.model.layout
         wishes = [
             [shard.positions_within(mode, partition.rows(mode, owner)) for mode in shard.modes]
-            for owner in members
+            for owner in partition.members
         ]
-        self._peers = [member for member in members if member != comm.me]
         wishes = all_to_all(comm, wishes)
-        self._outgoing = [
-            {peer: shard.places(mode, wishes[peer][mode]) for peer in self._peers}
+        self._peers = [member for member in partition.members if member != comm.me]
+        self._rounds = [
+            plan_rounds(shard, mode, {peer: wishes[peer][mode] for peer in self._peers})
             for mode in shard.modes
         ]
-        self._travelling = sorted(shard.model.layout.arrays.keys() - shard.model.layout.private)
-        line = travelling_bytes(shard.model)
-        self._rounds = [exchange_rounds(size * line, comm.size) for size in partition.shape]
+        self._travelling = sorted(layout.arrays.keys() - layout.private)
+        self._terms = [{n: term for term, n in enumerate(own.tolist())} for own in grid.heads]
         self._spans = [
             {
-                number: shard.span(mode, block.start, block.stop)
-                for number in partition.numbers(mode, comm.me)
-                if (block := partition.blocks[mode][number]).piece == 0
+                number: shard.span(mode, blocks[number].start, blocks[number].stop)
+                for own in self._rounds[mode]
+                for number in (*own.heads, *own.blocks)
             }
-            for mode in shard.modes
+            for mode, blocks in enumerate(grid.blocks)
         ]
 
     def run(
@@ -72,80 +66,126 @@ class Sweeper:
             params = self._step(step, rows, params, (*place, number))
         return params
 
-    def send_rows(self, mode: int, rows: Rows, note: Any = None) -> list[Any]:
-        """Send own rows to the members that refer to them. The leader gets every member's note."""
-        if not self._peers:
-            return [note]
-        shard, partition, rounds = self.shard, self.shard.partition, self._rounds[mode]
-        homes = {peer: shard.held_within(mode, partition.rows(mode, peer)) for peer in self._peers}
-        for turn in range(rounds):
-            enclosed = note if turn == rounds - 1 else None
-            messages: list[Any] = [({}, enclosed)] * self.comm.size
-            for peer, places in self._outgoing[mode].items():
-                some = _portion(places, turn, rounds)
-                lines = {name: rows[name].take(some, 0) for name in self._travelling if rows}
-                messages[peer] = lines, enclosed if peer == LEADER else None
-            messages = all_to_all(self.comm, messages)
-            for peer, home in homes.items():
-                for name, array in messages[peer][0].items():
-                    _portion(rows[name][home], turn, rounds)[:] = array
-                    self.received_bytes += array.nbytes
-        return [note for _, note in messages]
+    def send_rows(self, rows: Rows) -> None:
+        """Send own rows to the members that refer to them."""
+        for rounds in self._rounds:
+            exchange_rows(self.comm, {name: rows[name] for name in self._travelling}, rounds)
 
     def _step(self, step: Step, rows: Rows, params: Globals, place: tuple[int, ...]) -> Globals:
         if isinstance(step, GlobalStep):
             return self._on_leader(lambda rng: step.update(params, rng), params, place)
-        key, written = make_key(*place, "rows"), rows
+        comm, mode, key = self.comm, step.mode, make_key(*place, "rows")
+        total, channel, written = TreeSum(len(self._terms[mode])), comm.open(), self._travelling
         if isinstance(step, RowStep):
-            spans = self._spans[step.mode].values()
-            own = self._map(lambda span: step.update(params, key, rows, span), spans)
+            rounds = self._without_entries(mode, lambda s: step.update(params, key, rows, s), total)
         elif step.skip and step.skip(params):
             return params
         else:
-            own = self._update_from_entries(step, rows, params, key)
-            written = rows if step.writes else {}
-        by_member = self.send_rows(step.mode, written, own)
+            rounds = self._from_entries(mode, step.prepare(params, key), rows, total)
+            written = written * step.writes
+
+        def reported() -> Iterator[Round]:
+            yield from rounds
+            if comm.me != LEADER:
+                comm.send(LEADER, channel, 0, total.nodes)
+
+        received = exchange_rows(comm, {name: rows[name] for name in written}, reported())
+        self.received_bytes += received
 
         def finish(rng: np.random.Generator) -> Globals:
-            sums = reduce(add_sums, (block for blocks in by_member for block in blocks))
-            _require_finite(sums, place)
+            for peer in self._peers:
+                total.merge(comm.receive(peer, channel, 0))
+            _require_finite(sums := total.total, place)
             return step.finish(params, sums, rng)
 
         return self._on_leader(finish, params, place)
 
-    def _update_from_entries(
-        self, step: EntryStep, rows: Rows, params: Globals, key: np.uint64
-    ) -> list[Sums]:
-        shard, mode, update = self.shard, step.mode, step.prepare(params, key)
-        blocks, spans = shard.partition.blocks[mode], self._spans[mode]
+    def _without_entries(
+        self, mode: int, update: Callable[[Any], Sums], total: TreeSum
+    ) -> Iterator[Round]:
+        rounds, spans = self._rounds[mode], self._spans[mode]
+        results = self._map(lambda n: update(spans[n]), [n for own in rounds for n in own.heads])
+        for own in rounds:
+            for head in own.heads:
+                total.add(self._terms[mode][head], next(results))
+            yield own
 
-        def run_block(number: int) -> Any:
-            entries = shard.entries(mode, number)
-            if blocks[number].pieces > 1:
-                block = blocks[number]
-                return update.piece(rows, shard.span(mode, block.start, block.stop), entries)
-            return update.block(rows, spans[number], entries)
+    def _from_entries(
+        self, mode: int, update: EntryUpdate, rows: Rows, total: TreeSum
+    ) -> Iterator[Round]:
+        """Gives each round once its rows are new. Their sums go into `total`."""
+        shard, comm, rounds, spans = self.shard, self.comm, self._rounds[mode], self._spans[mode]
+        blocks, bands, terms = shard.grid.blocks[mode], shard.grid.bands_of(mode), self._terms[mode]
+        owners, channel, unsolved = shard.partition.owners[mode], comm.open(), dict[int, TreeSum]()
 
-        numbers = shard.partition.numbers(mode, self.comm.me)
-        results = dict(zip(numbers, self._map(run_block, numbers), strict=True))
-        if any(block.pieces > 1 for block in blocks):
-            pieces = self._pieces_of_own_rows(mode, results)
-            for number in (number for number in spans if blocks[number].pieces > 1):
-                parts = [pieces[number + piece] for piece in range(blocks[number].pieces)]
-                results[number] = update.split_row(rows, spans[number], reduce(np.add, parts))
-        return [results[number] for number in spans]
+        def run(number: int) -> Sums | TreeSum:
+            block, span, tiles = blocks[number], spans[number], shard.entries(mode, number)
+            if block.pieces * bands == 1:
+                return update.block(rows, span, *tiles)
+            pieces = TreeSum(block.pieces * bands)
+            for band, entries in zip(shard.tiles[mode][number], tiles, strict=True):
+                pieces.add(band * block.pieces + block.piece, update.piece(rows, span, entries))
+            if pieces.is_whole and owners[number] == comm.me:
+                return update.from_pieces(rows, span, pieces.total)
+            return pieces
 
-    def _pieces_of_own_rows(self, mode: int, results: dict[int, Any]) -> dict[int, Array]:
-        partition, blocks = self.shard.partition, self.shard.partition.blocks[mode]
-        messages = [
-            {
-                number: result
-                for number, result in results.items()
-                if blocks[number].pieces > 1 and blocks[number].start in partition.rows(mode, owner)
-            }
-            for owner in range(self.comm.size)
-        ]
-        return {n: piece for sent in all_to_all(self.comm, messages) for n, piece in sent.items()}
+        def add(head: int, nodes: Nodes) -> None:
+            unsolved.setdefault(head, TreeSum(blocks[head].pieces * bands)).merge(nodes)
+
+        def compute(turn: int, own: Round) -> tuple[int, Round]:
+            outgoing: dict[int, dict[int, Nodes]] = {}
+            for number in own.blocks:
+                if isinstance(result := next(results), TreeSum):
+                    add(number - blocks[number].piece, result.nodes)
+                else:
+                    total.add(terms[number], result)
+            for head in list(unsolved):
+                if (owner := int(owners[head])) != comm.me:
+                    outgoing.setdefault(owner, {})[head] = unsolved.pop(head).nodes
+            for owner, message in outgoing.items():
+                comm.send(owner, channel, turn, message)
+            return turn, own
+
+        numbers = [number for own in rounds for number in own.blocks]
+        results = self._map(run, numbers, lambda number: shard.read_ahead(mode, number))
+        computed: Iterator[tuple[int, Round]] = (compute(*each) for each in enumerate(rounds))
+        for turn, own in one_behind(computed) if bands > 1 else computed:
+            for sender in own.senders:
+                for head, nodes in comm.receive(sender, channel, turn).items():
+                    self.received_bytes += _bytes_of(nodes)
+                    add(head, nodes)
+            for head in filter(unsolved.__contains__, own.heads):
+                sums = update.from_pieces(rows, spans[head], unsolved.pop(head).total)
+                total.add(terms[head], sums)
+            yield own
+
+    def _map(
+        self,
+        function: Callable[[int], Any],
+        numbers: list[int],
+        announce: Callable[[int], None] = lambda _: None,
+    ) -> Iterator[Any]:
+        """The threads keep some blocks ahead of whoever takes the results."""
+
+        def timed(number: int) -> tuple[Any, float]:
+            began = time.perf_counter()
+            return function(number), time.perf_counter() - began
+
+        def counted(result: Any, seconds: float) -> Any:
+            self.busy_seconds += seconds / self._threads
+            return result
+
+        if len(numbers) == 1:
+            yield counted(*timed(*numbers))
+            return
+        running: deque[Future[tuple[Any, float]]] = deque()
+        for number in numbers:
+            announce(number)
+            running.append(self._pool.submit(timed, number))
+            if len(running) > BLOCKS_AHEAD * self._threads:
+                yield counted(*running.popleft().result())
+        while running:
+            yield counted(*running.popleft().result())
 
     def _on_leader(
         self,
@@ -164,13 +204,11 @@ class Sweeper:
         keys, changed = from_leader(self.comm, news)
         return {key: changed[key] if key in changed else before[key] for key in keys}
 
-    def _map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-        items = list(items)
-        return list((self.pool.map if len(items) > 1 else map)(function, items))
 
-
-def _portion(lines: Array, turn: int, rounds: int) -> Array:
-    return lines[len(lines) * turn // rounds : len(lines) * (turn + 1) // rounds]
+def _bytes_of(value: Any) -> int:
+    return (
+        sum(map(_bytes_of, value.values())) if isinstance(value, dict) else np.asarray(value).nbytes
+    )
 
 
 def _describe(place: tuple[int, ...]) -> str:

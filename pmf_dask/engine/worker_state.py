@@ -25,7 +25,8 @@ from distributed.system import MEMORY_LIMIT
 
 from pmf_dask.engine.communication import HANDLER, Envelope, Mailbox
 from pmf_dask.engine.memory import USABLE_SHARE, Budget
-from pmf_dask.engine.shard import Partition, Shard
+from pmf_dask.engine.partition import Partition
+from pmf_dask.engine.shard import Shard
 from pmf_dask.engine.tasks import PROCESS_BYTES
 from pmf_dask.engine.warm_start import WarmStart
 from pmf_dask.engine.watch import RetryableError
@@ -50,6 +51,7 @@ class Problem:
     seed: int
     cells: Array  # (n, order): the monitored cells
     warm_start: WarmStart | None = None
+    bands: int | None = None  # by default the cost model's
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,8 @@ def _close(worker: Worker, group: str) -> None:
     deadline = time.monotonic() + _LEAVE_SECONDS
     while state.epoch is not None and time.monotonic() < deadline:
         time.sleep(0.02)
+    if state.shard:
+        state.shard.close()
     state.shard = None
     _STATES.pop((worker.id, group), None)
     if was_running:

@@ -13,9 +13,10 @@ from distributed import Client
 
 from pmf_dask.diagnostics.heldout import FEWEST_CELLS
 from pmf_dask.engine.driver import Progress
-from pmf_dask.engine.memory import Capacity, NoRoomError, plan_memory, row_bytes
+from pmf_dask.engine.memory import Capacity, NoRoomError
+from pmf_dask.engine.placement import Planner
 from pmf_dask.engine.watch import RetryableError, Watch
-from pmf_dask.engine.worker_group import plan_on
+from pmf_dask.engine.worker_group import inspect_workers
 from pmf_dask.errors import InputError
 from pmf_dask.fitting.options import FitOptions
 from pmf_dask.fitting.plan import Plan, digest, make_plan, second_choice, trial_options
@@ -87,22 +88,30 @@ def fit(
 
 def _require_room(client: Client, plan: Plan, data: DatasetReader) -> None:
     with suppress(RetryableError):  # the driver plans again, and recovers from these
-        plan_on(Watch(client), plan.model, plan.reading(data))[0].require_room()
+        data = plan.reading(data)
+        planner = Planner.of(plan.model, data, plan.recipe.get("bands"))
+        planner.place(inspect_workers(Watch(client), data)[0], chains=1).require_room()
 
 
 def memory_plan(
-    data: DatasetReader, options: FitOptions, workers: Client | list[Capacity]
+    data: DatasetReader, options: FitOptions, workers: Client | list[Capacity], link: float
 ) -> dict[str, Any]:
     """For a running cluster, or for one that is only imagined."""
     plan = make_plan(options, data)
     data = plan.reading(data)
     if isinstance(workers, Client):
-        memory, _ = plan_on(Watch(workers), plan.model, data)
-    else:
-        memory = plan_memory(plan.model, data.manifest, workers)
-    memory.require_room()
-    state = sum(data.shape) * row_bytes(plan.model)
-    return {"workers": memory.summary(), "storage": state * plan.schedule.most_states()}
+        workers, _ = inspect_workers(Watch(workers), data)
+    planner, chains = Planner.of(plan.model, data, options.bands, link), plan.schedule.chains
+    placement = planner.place(workers, chains)
+    placement.require_room()
+    return {
+        "workers": placement.workers(),
+        "storage": sum(data.shape) * plan.model.layout.row_bytes * plan.schedule.most_states(),
+        "groups": len(placement.plans),
+        "bands": planner.workload.grid.bands,
+        "seconds_per_sweep": placement.seconds,
+        "suggested": planner.suggest(max(workers, key=lambda own: own.usable), chains),
+    }
 
 
 def _trial_cells(

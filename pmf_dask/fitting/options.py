@@ -63,6 +63,13 @@ class FitOptions(BaseModel):
         description="If no cell is held out, the share that a trial fit hides, to judge the model "
         "and calibrate its intervals. The fit then goes on with all entries. 0 skips the trial.",
     )
+    bands: int | None = Field(
+        None,
+        ge=1,
+        le=256,
+        description="Parts of the longest mode, whose rows stay on their workers. It changes the "
+        "bits. By default the data's size decides.",
+    )
     init: Text | None = Field(
         None, description="A run to start from. Rows are matched by label, and the rank is its own."
     )

@@ -344,6 +344,8 @@ def make_plan(options: FitOptions, reader: DatasetReader) -> Plan:
         recipe["init"] = parent.digest
     if revision := PRESETS[options.model].revision:
         recipe["revision"] = revision
+    if options.bands:
+        recipe["bands"] = options.bands
     if options.validation != FitOptions().validation:
         recipe["validation"] = options.validation
     request, facts, sides = prepare(options.model, request, facts, reader, options.side)

@@ -82,7 +82,9 @@ class Fit:
         cells = monitored_cells(reading.shape, seed)[: None if plan.samples else 0]
         start = plan.parent.warm_start if plan.parent else None
         start = trial.warm_start(self.data.shape) if trial else start
-        self.problem = Problem(reading, out, plan.model, seed, cells, start)
+        self.problem = Problem(
+            reading, out, plan.model, seed, cells, start, plan.recipe.get("bands")
+        )
         self._verdicts: dict[int, Convergence] = {}
 
     def run(

@@ -85,5 +85,5 @@ class _Total:
     def piece(self, rows: Rows, span: Span, entries: Any) -> Array:
         return np.array(self.term(entries))
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         return {"total": float(statistics)}

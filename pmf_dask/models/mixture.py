@@ -329,7 +329,7 @@ class _Expectation:
         records = [kernel.accumulate(plain, table) for kernel, table in self._clusters(rows)]
         return np.append(records, self.mixture.ppca.view.entry_cells(entries))
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         records = zip(
             statistics[:-1].reshape(self.mixture.count, 1, -1), self._clusters(rows), strict=True
         )
@@ -384,9 +384,9 @@ class _Maximization:
         pairs = zip(self.updates, self.mixture.split(rows), strict=True)
         return np.array([update.piece(own, span, entries) for update, own in pairs])
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         each = zip(self.updates, self.mixture.split(rows), statistics, strict=True)
-        return self._expand(rows, span, [u.split_row(own, span, line) for u, own, line in each])
+        return self._expand(rows, span, [u.from_pieces(own, span, line) for u, own, line in each])
 
     def _expand(self, rows: Rows, span: Span, solved: list[Sums]) -> Sums:
         at, rank = span.in_table, self.mixture.ppca.rank

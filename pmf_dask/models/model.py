@@ -25,6 +25,7 @@ from pmf_dask.kernels.layout import Array, padded, tiled_size
 from pmf_dask.kernels.row_kernel import record_size
 from pmf_dask.models import domains, report
 from pmf_dask.models.algorithms import GIBBS, VB, Algorithm
+from pmf_dask.models.costs import gaussian_costs
 from pmf_dask.models.domains import Domain
 from pmf_dask.models.inference import start
 from pmf_dask.models.inference.context import ContextSteps
@@ -40,6 +41,7 @@ from pmf_dask.models.likelihoods.base import STATE, LearnedLikelihood
 from pmf_dask.models.priors.scales import shape_slot
 from pmf_dask.models.priors.side import NewFeatures, Regression
 from pmf_dask.models.protocol import (
+    Costs,
     EntryStep,
     Globals,
     GlobalStep,
@@ -105,6 +107,7 @@ class GaussianModel(ModelParts):
             private=frozenset({"record", "scale_shape"}),
             reads_zeros=self.view.reads_zeros,
             constant_bytes=sum(design.bytes for design in self.designs.values()),
+            costs=self._costs,
         )
         if any(map(self.moves_by_coordinate, self.modes)):
             line = design_width(self.rank) * np.dtype(numerics.dtype).itemsize
@@ -113,6 +116,26 @@ class GaussianModel(ModelParts):
         for part in self._parts:
             layout = part.layout(layout)
         return layout
+
+    @cached_property
+    def _costs(self) -> Costs:
+        numerics, view = self.numerics, self.view
+        costs = gaussian_costs(
+            self.rank,
+            len(self.modes) - 1,
+            numerics.dtype,
+            by_coordinate=any(map(self.moves_by_coordinate, self.modes)),
+            q=numerics.covariance if self.algorithm.variational else None,
+            has_latents=view.likelihood is not None,
+        )
+        needs_whole_rows = (
+            not view.is_cp
+            or numerics.stochastic
+            or self.couplings
+            or isinstance(view.likelihood, BringsSteps)
+            or any(design.steps(self.algorithm) for design in self.designs.values())
+        )
+        return costs._replace(tiles=None) if needs_whole_rows else costs
 
     def choices(self) -> dict[str, Any]:
         chosen = {"biases": self.biased} | super().choices()

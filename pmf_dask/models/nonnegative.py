@@ -17,6 +17,7 @@ import numpy as np
 
 from pmf_dask.kernels.layout import Array, padded
 from pmf_dask.kernels.random import fill_log_gamma
+from pmf_dask.models.costs import allocation_costs
 from pmf_dask.models.domains import Domain
 from pmf_dask.models.entries import group_by_batch, total_step, without_masked
 from pmf_dask.models.inference.allocation import pruning
@@ -87,7 +88,16 @@ class NonNegativeModel(NonNegativeParts):
         } | {name: (line, np.dtype(np.float64)) for name, line in exact.items()}
         needs_means = self.algorithm.samples or self.view.has_gaps
         shared = {"typical", "scale", *(["mean"] if needs_means else [])}
-        layout = self.steps.layout(Layout(arrays, private=frozenset(arrays) - shared))
+        costs = allocation_costs(
+            width,
+            len(self.modes) - 1,
+            self.numerics.dtype,
+            self.algorithm.samples,
+            self.view.has_gaps,
+        )
+        if self.numerics.stochastic or isinstance(self.view.structure, Tucker):
+            costs = costs._replace(tiles=None)
+        layout = self.steps.layout(Layout(arrays, private=frozenset(arrays) - shared, costs=costs))
         return pruning.with_copies(layout) if self.prunes else layout
 
     def entries(self, block: RawBlock) -> CountEntries:

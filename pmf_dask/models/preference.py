@@ -72,7 +72,7 @@ class PreferenceModel:
 
     @property
     def layout(self) -> Layout:
-        return self.utilities.layout._replace(holds_every_row=True, reads_mirrored=True)
+        return self.utilities.layout._replace(holds_every_row=True, reads_mirrored=True, costs=None)
 
     def choices(self) -> dict[str, Any]:
         return {"dtype": self.utilities.numerics.dtype}
@@ -176,9 +176,9 @@ class _GivenUtilities:
         utilities, fit = self._drawn(rows, span, entries)
         return np.append(self.update.piece(rows, span, utilities), fit)
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         own = statistics[:-1] if self.model.is_general else statistics[None, :-1]
-        return self.update.split_row(rows, span, own) | {_LOG_LIKELIHOOD.key: statistics[-1]}
+        return self.update.from_pieces(rows, span, own) | {_LOG_LIKELIHOOD.key: statistics[-1]}
 
     def _drawn(self, rows: Rows, span: Span, entries: Comparisons) -> tuple[Any, float]:
         """The utility of each entry's item in the second mode, and the log-likelihood."""

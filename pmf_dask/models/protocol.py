@@ -7,7 +7,7 @@ global values that all of them hold. A sweep is a list of steps on that state.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
@@ -21,6 +21,7 @@ from pmf_dask.models.structures.base import Structure
 Rows = dict[str, Array]  # one line per row, all modes in one table
 Globals = dict[str, Any]  # numbers, arrays and dicts of these; never changed in place
 Sums = dict[str, Any]  # arrays that add up over blocks
+Statistics = Any  # an array, or `Sums`, that adds up over the pieces of some rows
 BlockEntries = Any  # a NamedTuple of arrays, of which `others` gives each entry's other rows
 SIDE_WEIGHTS = "side weights"
 
@@ -138,10 +139,10 @@ class EntryUpdate(Protocol):
 
     def block(self, rows: Rows, span: Span, entries: BlockEntries) -> Sums: ...
 
-    def piece(self, rows: Rows, span: Span, entries: BlockEntries) -> Array:
-        """Additive statistics of one piece of a row that is too long for a block."""
+    def piece(self, rows: Rows, span: Span, entries: BlockEntries) -> Statistics:
+        """Of some of the span's entries. It is one long row, unless the model has `TileCosts`."""
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums: ...
+    def from_pieces(self, rows: Rows, span: Span, statistics: Statistics) -> Sums: ...
 
 
 @dataclass(frozen=True)
@@ -174,14 +175,32 @@ class GlobalStep:
 Step = EntryStep | RowStep | GlobalStep
 
 
-def add_sums(left: Sums, right: Sums) -> Sums:
-    """Lists are joined, so they keep the order of the blocks."""
+def add_sums(left: Any, right: Any) -> Any:
+    """Of `Sums` or `Statistics`. Lists are joined, so they keep the order of the blocks."""
+    if not isinstance(left, dict):
+        return left + right
     return {name: left[name] + right[name] for name in left}
 
 
 def keep_globals(params: Globals, sums: Sums, rng: np.random.Generator) -> Globals:
     """The conclusion of a step that changes no global value."""
     return params
+
+
+class TileCosts(NamedTuple):
+    """Of a mode whose rows are updated from the statistics of tiles."""
+
+    entry: float
+    row: float  # in each tile
+    statistics_bytes: int  # of a row
+
+
+class Costs(NamedTuple):
+    """Nanoseconds of a mode's update, on one core of the machine in docs/performance.md."""
+
+    entry: float
+    row: float
+    tiles: TileCosts | None = None  # if all its updates take pieces of several rows
 
 
 class Layout(NamedTuple):
@@ -199,6 +218,25 @@ class Layout(NamedTuple):
     constant_bytes: int = 0  # on each worker, whatever its share
     # Each view's modes. With these, an update gets a list: the entries of each view of its mode.
     views: tuple[tuple[int, ...], ...] = ()
+    costs: Costs | None = None  # by default those of a joint draw
+
+    @property
+    def row_bytes(self) -> int:
+        return self._bytes(self.arrays.keys())
+
+    @property
+    def travelling_bytes(self) -> int:
+        return self._bytes(self.arrays.keys() - self.private)
+
+    @property
+    def tile_costs(self) -> TileCosts:
+        assert self.costs
+        assert self.costs.tiles
+        return self.costs.tiles
+
+    def _bytes(self, names: Iterable[str]) -> int:
+        lines = (self.arrays[name] for name in names)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in lines)
 
 
 class Model(Protocol):

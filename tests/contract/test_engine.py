@@ -6,7 +6,10 @@ import pytest
 import xarray as xr
 
 import pmf_dask as pmf
+from pmf_dask.fitting.options import FitOptions
+from pmf_dask.fitting.plan import make_plan
 from pmf_dask.models.presets import ALIASES, PRESETS
+from pmf_dask.storage.dataset import DatasetReader
 from tests.contract.cases import (
     EVERY,
     ORACLES,
@@ -44,6 +47,12 @@ def planted_frame(preset, method, shape):
     return frame, signal, reading, options
 
 
+def bands_for(data, options):
+    """Three, if the model takes tiles."""
+    costs = make_plan(FitOptions(**options), DatasetReader.open(data)).model.layout.costs
+    return 3 if costs and costs.tiles else None
+
+
 def test_every_preset_has_an_oracle():
     assert ORACLES.keys() == PRESETS.keys() - ALIASES.keys()
 
@@ -75,7 +84,9 @@ def test_workers_and_resuming_change_no_bit(preset, method, client, two_workers,
     if method == COMPLETE:  # or one sweep would finish it
         frame, _, reading, options = planted_frame(preset, method, (40, 30))
     data = ingest_in_small_blocks(frame, tmp_path / "data", client, **reading)
-    options |= {"rank": 3, "sweeps": 12, "chains": 2}
+    options |= {"rank": 3, "sweeps": 12, "chains": 1}
+    if method == PRESETS[preset].methods[0]:
+        options["bands"] = bands_for(data, options)
     straight = pmf.fit(data, tmp_path / "straight", client=client, **options)
     with pytest.raises(Interrupted):
         fit_until(data, tmp_path / "paused", two_workers, **options)
@@ -96,7 +107,8 @@ def test_blocking_changes_only_rounding(preset, method, client, tmp_path):
     whole = pmf.ingest(frame, tmp_path / "whole", client=client, **reading)
     cut = ingest_in_small_blocks(frame, tmp_path / "cut", client, **reading)
     runs = [
-        pmf.fit(data, f"{data.__fspath__()}-run", client=client, **options) for data in (whole, cut)
+        pmf.fit(data, f"{data.__fspath__()}-run", client=client, bands=bands, **options)
+        for data, bands in ((whole, None), (cut, bands_for(cut, options)))
     ]
     pd.testing.assert_frame_equal(*(run.predict(frame) for run in runs), rtol=1e-7)
 

@@ -53,8 +53,7 @@ def test_two_fits_share_a_cluster_and_leave_nothing_on_it(data, client, two_work
 def test_a_configured_cluster_that_sends_rows_in_portions(
     workers, data, client, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("pmf_dask.engine.memory._ROUND_BYTES", 2000)
-    monkeypatch.setattr("pmf_dask.engine.memory._MESSAGE_BYTES", 1)
+    monkeypatch.setattr("pmf_dask.engine.rounds.MESSAGE_BYTES", 500)
     with dask.config.set({"pmf-dask.clusters": DESCRIBED}):
         run = pmf.fit(data, tmp_path / "run", cluster="mine", workers=workers, **QUICK)
     assert bits(run) == bits(pmf.fit(data, tmp_path / "alone", client=client, **QUICK))

@@ -8,9 +8,11 @@ import pandas as pd
 import pytest
 
 import pmf_dask as pmf
-from pmf_dask.engine import memory
+from pmf_dask.engine import memory, scratch
 from pmf_dask.engine import worker_group as group
-from pmf_dask.engine.memory import Capacity, plan_memory, row_bytes
+from pmf_dask.engine.memory import Capacity
+from pmf_dask.engine.placement import Planner
+from pmf_dask.engine.scratch import ScratchFile
 from pmf_dask.engine.shard import Shard
 from pmf_dask.fitting.options import FitOptions
 from pmf_dask.fitting.plan import make_plan
@@ -40,12 +42,12 @@ def roomy(workers):
 def test_the_plan_matches_what_a_worker_holds_and_that_falls_with_more(name, sparse):
     model, held = make_plan(FitOptions(model=name, rank=4), sparse).model, []
     for workers in (1, 4, 8):
-        plan = plan_memory(model, sparse.manifest, roomy(workers))
+        (plan,) = Planner.of(model, sparse, None).place(roomy(workers), chains=1).plans
         with ThreadPoolExecutor(1) as pool:
             cells = np.empty((0, 2), np.int32)
             share = Shard(model, plan.partition, 0, sparse.view_block, cells, pool)
         held.append(sum(array.nbytes for array in share.zeroed_rows().values()))
-        planned = plan.budgets[0].rows * row_bytes(model) / (row_bytes(model) + 4)
+        planned = plan.budgets[0].rows * model.layout.row_bytes / (model.layout.row_bytes + 4)
         assert held[-1] == pytest.approx(planned, rel=0.15)
         assert share.block_bytes == pytest.approx(plan.budgets[0].blocks, rel=0.01)
     assert held[2] < held[1] < held[0]
@@ -63,12 +65,15 @@ def test_streaming_changes_no_bit(name, data, client, tmp_path, monkeypatch):
         return [Capacity(addresses[0], 2, 10**12, 10**12, taken=10**12 - tight)]
 
     reads, load = [], Shard._load
+    streams, read = [], ScratchFile._read
+    monkeypatch.setattr(scratch, "_is_in_memory", lambda _: False)
+    monkeypatch.setattr(ScratchFile, "_read", lambda *a: streams.append(a[1]) or read(*a))
     monkeypatch.setattr(memory, "_result_bytes", lambda *_: 0)  # more than tiny blocks take
     monkeypatch.setattr(group, "_capacities", capacities)
     monkeypatch.setattr(Shard, "_load", lambda *a: reads.append(a[1:]) or load(*a))
     assert bits(pmf.fit(data, tmp_path / "streamed", **options)) == bits(whole)
-    times = {reads.count(key) for key in reads}
-    assert (min(times), max(times) >= 4) == (1, True)
+    assert len(reads) == len(set(reads)) > len(set(streams)) > 0
+    assert len(streams) >= 3 * len(set(streams))
 
 
 def test_a_fit_without_room_is_refused_before_anything_is_written(sparse, tmp_path):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pmf_dask.engine.shard import Partition
+from pmf_dask.engine.partition import Grid, Partition
 from pmf_dask.ingestion.partitioning import cut_rows
 from pmf_dask.storage.dataset import BlockInfo
 
@@ -18,7 +18,7 @@ def test_two_workers_share_the_work_of_a_mode_with_three_rows(shares):
         )
         for span in cut_rows(degrees)
     ]
-    partition = Partition.among([blocks], [1, 1])
+    partition = Partition(Grid([blocks]), (1, 1))
     for worker in (0, 1):
-        entries = sum(blocks[number].entries for number in partition.numbers(0, worker))
+        entries = sum(blocks[number].entries for number in partition.tiles(0, worker))
         assert entries / 10**7 == pytest.approx(0.5, abs=0.02)

@@ -150,7 +150,7 @@ class _Tally:
     size: int
 
     def block(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
-        return self.split_row(rows, span, self.piece(rows, span, entries))
+        return self.from_pieces(rows, span, self.piece(rows, span, entries))
 
     def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
         fitted = self.observer.see(self.likelihood, rows, span, entries)
@@ -164,7 +164,7 @@ class _Tally:
         by_level = (np.bincount(level, own, self.size) for own in (precision, pull))
         return np.concatenate([[bound], *by_level])
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         totals = statistics[1:].reshape(2, -1)
         present = np.flatnonzero(totals[0])
         return {"bound": statistics[0], "levels": [(present, totals[:, present])]}

@@ -78,7 +78,7 @@ class CorePass(ABC):
         each = (self._sums(self._run(rows, *part)) for part in parts)
         return reduce(np.add, each, np.zeros(self.size))
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         return {SUMS: statistics}
 
     @property

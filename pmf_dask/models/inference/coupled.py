@@ -178,19 +178,9 @@ class _Gathering:
     likelihood: Likelihood | None
 
     def block(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
-        return self._sums(rows, span, *self._gather(rows, span, entries))
+        return self.from_pieces(rows, span, self.piece(rows, span, entries))
 
-    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
-        latents, counts, records = self._gather(rows, span, entries)
-        return np.r_[*latents, counts, records[0]]
-
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
-        latents, rest = Latents.split_off(statistics)
-        return self._sums(rows, span, latents, rest[:1], rest[None, 1:])
-
-    def _gather(
-        self, rows: Rows, span: Span, entries: NamedEntries
-    ) -> tuple[Latents, Array, Array]:
+    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
         observer = self.observer
         weighed, latents = observer.weigh(self.likelihood, rows, span, entries)
         # No pivot shows when float32 would not do, so it is not tried.
@@ -198,17 +188,16 @@ class _Gathering:
         records = self.kernel.accumulate(weighed, table, exact=True)
         is_scaled = observer.model.has_noise_scales(observer.mode)  # nothing else needs the counts
         counts = observer.model.view.entry_cells(entries) if is_scaled else np.zeros(span.count)
-        return latents, counts, records
+        return latents._asdict() | {"counts": counts, "records": records}
 
-    def _sums(
-        self, rows: Rows, span: Span, latents: Latents, counts: Array, records: Array
-    ) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Sums) -> Sums:
+        latents = Latents.among(statistics)
         scales = rows["scale"][span.in_table] if "scale" in rows else np.ones(span.count)
         return {
-            "records": list(records),
+            "records": list(statistics["records"]),
             "old": list(unknowns_of(rows, span, self.kernel.problem.rank)),
             "scales": scales.tolist(),
-            "counts": counts.tolist(),
+            "counts": statistics["counts"].tolist(),
             "excess": latents.excess.tolist(),
             "constant": latents.constant,
             "gross": latents.gross,

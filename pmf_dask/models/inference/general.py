@@ -19,13 +19,17 @@ from pmf_dask.kernels.row_kernel import (
     RowKernel,
     RowProblem,
     record_parts,
-    record_size,
 )
 from pmf_dask.models.entries import NamedEntries
 from pmf_dask.models.inference.latents import Latents, Observer
 from pmf_dask.models.inference.parts import ModelParts
 from pmf_dask.models.inference.rows import as_table, row_sums, unknowns_of, with_prior_sums
-from pmf_dask.models.inference.solvers import BlendedUpdate, ConditionalUpdate, StagedUpdate
+from pmf_dask.models.inference.solvers import (
+    BlendedUpdate,
+    ConditionalUpdate,
+    StagedUpdate,
+    piece_records,
+)
 from pmf_dask.models.likelihoods.base import Likelihood
 from pmf_dask.models.protocol import Rows, Span, Sums
 from pmf_dask.models.view import view_state
@@ -49,13 +53,13 @@ class LatentUpdate:
         weighed, latents = self.weigh(rows, span, entries)
         return self.update.block(rows, span, weighed) | _latent_sums(latents)
 
-    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
+    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
         weighed, latents = self.weigh(rows, span, entries)
-        return np.r_[*latents, self.update.piece(rows, span, weighed)[0]]
+        return latents._asdict() | {"records": self.update.piece(rows, span, weighed)}
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
-        latents, record = Latents.split_off(statistics)
-        return self.update.split_row(rows, span, record[None]) | _latent_sums(latents)
+    def from_pieces(self, rows: Rows, span: Span, statistics: Sums) -> Sums:
+        sums = self.update.from_pieces(rows, span, statistics["records"])
+        return sums | _latent_sums(Latents.among(statistics))
 
 
 class BatchLatentUpdate(LatentUpdate):
@@ -108,18 +112,19 @@ class GeneralUpdate:
             totals = self._from_entries(rows, span, weighed, shifts, counts)
         return self._finish(rows, span, totals, counts, offsets, shifts, latents)
 
-    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
+    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
         weighed, latents = self.observer.weigh(self.likelihood, rows, span, entries)
-        record = self.kernel.accumulate(weighed, as_table(rows, self._variational))
-        counts = self.model.view.entry_cells(entries)
-        return np.r_[*latents, counts, record[0], self._gather(entries)[0]]
+        return latents._asdict() | {
+            "records": piece_records(self.kernel, weighed, as_table(rows, self._variational)),
+            "counts": self.model.view.entry_cells(entries),
+            "gathered": self._gather(entries),
+        }
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
-        latents, rest = Latents.split_off(statistics)
-        counts, record, gathered = np.split(rest, [1, 1 + record_size(self.problem.rank)])
-        shifts, offsets = self._shifts(span, gathered[None], counts)
-        totals = self._from_records(rows, span, record[None], shifts, counts)
-        return self._finish(rows, span, totals, counts, offsets, shifts, latents)
+    def from_pieces(self, rows: Rows, span: Span, statistics: Sums) -> Sums:
+        records, counts = np.asarray(statistics["records"], np.float64), statistics["counts"]
+        shifts, offsets = self._shifts(span, statistics["gathered"], counts)
+        totals = self._from_records(rows, span, records, shifts, counts)
+        return self._finish(rows, span, totals, counts, offsets, shifts, Latents.among(statistics))
 
     @property
     def problem(self) -> RowProblem:

@@ -37,9 +37,8 @@ class Latents(NamedTuple):
     gross: Array  # the count of the entries behind that, and their squares in units of the noise
 
     @classmethod
-    def split_off(cls, statistics: Array) -> tuple[Latents, Array]:
-        """Those of one long row, which lead its pieces' statistics, and the rest."""
-        return cls(statistics[0], statistics[1:2], statistics[2:4]), statistics[4:]
+    def among(cls, statistics: Sums) -> Latents:
+        return cls._make(statistics[name] for name in cls._fields)
 
 
 @dataclass(frozen=True)
@@ -176,21 +175,17 @@ class _Tally:
     observer: Observer
 
     def block(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
-        return self._finish(rows, span, *self._tally(rows, span, entries), np.diff(entries.indptr))
+        return self.from_pieces(rows, span, self.piece(rows, span, entries))
 
-    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
-        return np.concatenate([*self._tally(rows, span, entries), [len(entries.value)]])
-
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
-        return self._finish(rows, span, statistics[:-2], statistics[-2:-1], statistics[-1:])
-
-    def _tally(self, rows: Rows, span: Span, entries: NamedEntries) -> tuple[Array, Array]:
+    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
         sums, each = self.likelihood.statistics(
             self.observer.see(self.likelihood, rows, span, entries), self.observer.params
         )
-        return sums, np.zeros(span.count) if each is None else row_totals(entries.indptr, each)
+        by_row = np.zeros(span.count) if each is None else row_totals(entries.indptr, each)
+        return {"tally": sums, "by_row": by_row, "counts": np.diff(entries.indptr)}
 
-    def _finish(self, rows: Rows, span: Span, sums: Array, by_row: Array, counts: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Sums) -> Sums:
+        sums, by_row, counts = statistics["tally"], statistics["by_row"], statistics["counts"]
         if not isinstance(self.likelihood, FeatureLikelihood):
             return {"tally": sums}
         key = self.observer.algorithm.key(subkey(self.observer.key, "tails"))

@@ -16,7 +16,16 @@ import numpy as np
 from pmf_dask.kernels.layout import Array, aligned_zeros, padded, tile, tiled_size, untile
 from pmf_dask.models.algorithms import Algorithm
 from pmf_dask.models.inference.parts import ModelParts
-from pmf_dask.models.protocol import BlockEntries, EntryUpdate, Globals, Rows, Span, Sums, add_sums
+from pmf_dask.models.protocol import (
+    BlockEntries,
+    EntryUpdate,
+    Globals,
+    Rows,
+    Span,
+    Statistics,
+    Sums,
+    add_sums,
+)
 from pmf_dask.models.structures.base import VALUES_AT_ONCE, Lines
 
 
@@ -60,19 +69,19 @@ class AsMatrix:
         parts = (self._rows(rows, *part) for part in _runs(span, entries, self.lift.at_once))
         return reduce(add_sums, parts)
 
-    def piece(self, rows: Rows, span: Span, entries: BlockEntries) -> Array:
+    def piece(self, rows: Rows, span: Span, entries: BlockEntries) -> Statistics:
         parts = (lifted(self.lift, rows, span, own) for own in _pieces(entries, self.lift.at_once))
-        return reduce(np.add, (self.update.piece(*part) for part in parts))
+        return reduce(add_sums, (self.update.piece(*part) for part in parts))
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Statistics) -> Sums:
         table = self.lift.table(rows, span, np.empty((0, 0), np.int32))
-        sums = self.update.split_row(table, Span(0, span.position, span.count), statistics)
+        sums = self.update.from_pieces(table, Span(0, span.position, span.count), statistics)
         self.lift.store(table, rows, span)
         return sums
 
     def _rows(self, rows: Rows, span: Span, entries: BlockEntries) -> Sums:
         if len(entries.others) > self.lift.at_once:
-            return self.split_row(rows, span, self.piece(rows, span, entries))
+            return self.from_pieces(rows, span, self.piece(rows, span, entries))
         table, *place = lifted(self.lift, rows, span, entries)
         sums = self.update.block(table, *place)
         self.lift.store(table, rows, span)

@@ -91,9 +91,9 @@ class _FieldUpdate:
     observer: Observer
 
     def block(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
-        return self.split_row(rows, span, self.piece(rows, span, entries))
+        return self.from_pieces(rows, span, self.piece(rows, span, entries))
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         np.copyto(rows["field"][span.in_table], statistics, where=statistics > 0)
         return {}
 

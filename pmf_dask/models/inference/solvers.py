@@ -27,6 +27,13 @@ from pmf_dask.models.protocol import Rows, Span, Sums
 _RECORD_VALUES = 2**17  # summed at a time, so that they are still in the cache when solved
 
 
+def piece_records(kernel: RowKernel, entries: Entries, table: Table) -> Array:
+    """A tile's travel, so they keep to the table's precision if they were summed in it."""
+    records = kernel.accumulate(entries, table)
+    narrow = records.astype(table.mean.dtype, copy=False)
+    return narrow if len(records) > 1 and np.array_equal(narrow, records) else records
+
+
 @dataclass(frozen=True)
 class ConditionalUpdate:
     """Sums and solves in one pass. Of the first mode it takes only the batch's rows."""
@@ -41,11 +48,13 @@ class ConditionalUpdate:
         return self._sums(table, span, totals)
 
     def piece(self, rows: Rows, span: Span, entries: Entries) -> Array:
-        return self.kernel.accumulate(entries, as_table(rows, self.variational))
+        return piece_records(self.kernel, entries, as_table(rows, self.variational))
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         table, records = as_table(rows, self.variational), statistics[: len(self.batch.rows(span))]
-        totals = self.kernel.solve(records, span.first, span.position, table)
+        totals = self.kernel.solve(
+            np.asarray(records, np.float64), span.first, span.position, table
+        )
         return self._sums(table, span, totals)
 
     def _sums(self, table: Table, span: Span, totals: Array) -> Sums:
@@ -79,9 +88,9 @@ class StagedUpdate(ABC):
         return row_sums(table, span.in_table, self.kernel.problem.rank, totals)
 
     def piece(self, rows: Rows, span: Span, entries: Entries) -> Array:
-        return self._records(as_table(rows, self.variational), entries, 0, 1)
+        return self._records(as_table(rows, self.variational), entries, 0, span.count)
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         table = as_table(rows, self.variational)
         totals = self._solve(rows, table, statistics, span.first, span.position)
         return row_sums(table, span.in_table, self.kernel.problem.rank, totals)

@@ -57,14 +57,14 @@ class ThreeWayUpdate:
             count = min(_ROWS_AT_ONCE, span.count - start)
             own = Span(span.first + start, span.position + start, count)
             some = entries._replace(indptr=entries.indptr[start : start + count + 1])
-            sums.append(self.split_row(rows, own, self._records(rows, own, some, moments)))
+            sums.append(self.from_pieces(rows, own, self._records(rows, own, some, moments)))
         return reduce(add_sums, sums)
 
     def piece(self, rows: Rows, span: Span, entries: Entries) -> Array:
         return self._records(rows, span, entries, self._moments(rows, entries))
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
-        return AsMatrix(self.update, self.lift).split_row(rows, span, statistics)
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        return AsMatrix(self.update, self.lift).from_pieces(rows, span, statistics)
 
     @property
     def _widths(self) -> list[int]:

@@ -146,13 +146,13 @@ class _Count:
     mode: int
 
     def block(self, rows: Rows, span: Span, entries: list[NamedEntries]) -> Sums:
-        return self.split_row(rows, span, self.piece(rows, span, entries))
+        return self.from_pieces(rows, span, self.piece(rows, span, entries))
 
     def piece(self, rows: Rows, span: Span, entries: list[NamedEntries]) -> Array:
         pairs = zip(self.model.views_of(self.mode), entries, strict=True)
         return np.array([own.view.trained_entries(found) for (own, _), found in pairs])
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         sums: Sums = {}
         for (own, local), counts in zip(self.model.views_of(self.mode), statistics, strict=True):
             mine, present = own.rows(rows), presence(own, local, counts)

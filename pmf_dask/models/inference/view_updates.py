@@ -210,7 +210,7 @@ class _Rows:
             lines.append(np.concatenate([[constant], *scalars, record[0]]))
         return np.array(lines)
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         each = [_Statistics(line[None, 4:], *line[1:4, None]) for line in statistics]
         return self._with(self._solve(rows, span, each), list(statistics[:, 0]))
 
@@ -419,8 +419,8 @@ class _OfOneView:
     def piece(self, rows: Rows, span: Span, entries: list[NamedEntries]) -> Array:
         return self.update.piece(self.own.rows(rows), span, entries[self.place])
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
-        return self.update.split_row(self.own.rows(rows), span, statistics)
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+        return self.update.from_pieces(self.own.rows(rows), span, statistics)
 
 
 def among_views(model: ViewParts, own: ViewModel, step: EntryStep) -> EntryStep:

@@ -179,7 +179,7 @@ class _Product:
     def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
         return np.bincount(entries.cell, minlength=len(self.dense))
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         cell = np.flatnonzero(statistics).astype(np.int32)
         return self._sums(rows, span, np.array([0, len(cell)]), cell)
 

@@ -218,13 +218,13 @@ class _Additive(ABC):
         return times_dense(entries.indptr, entries.others[:, 0], entries.value, rows["vectors"])
 
     @abstractmethod
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums: ...
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums: ...
 
     def piece(self, rows: Rows, span: Span, entries: Entries) -> Array:
         return self.lines(rows, entries)
 
     def block(self, rows: Rows, span: Span, entries: Entries) -> Sums:
-        return self.split_row(rows, span, self.lines(rows, entries))
+        return self.from_pieces(rows, span, self.lines(rows, entries))
 
 
 @dataclass(frozen=True)
@@ -237,7 +237,7 @@ class _Means(_Additive):
     def lines(self, rows: Rows, entries: Entries) -> Array:
         return np.column_stack([row_totals(entries.indptr, entries.value**p) for p in (1, 2)])
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         model, count = self.model, self.model.shape[self.model.samples]
         means = rows["bias"][span.in_table] = statistics[:, 0] / count * model.centres
         basis = keyed_normals(self.key, span, model.width)
@@ -255,7 +255,7 @@ class _Scores(_Additive):
     model: SubspaceModel
     params: Globals
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         scores = statistics[:, : self.model.width] - self.params["mean_scores"]
         rows["vectors"][span.in_table, : self.model.width] = scores
         return {"first": scores.sum(axis=0), "second": scores.T @ scores}
@@ -272,7 +272,7 @@ class _Images(_Additive):
         means = np.outer(rows["bias"][span.in_table], self.params["score_sums"])
         return (statistics[:, : self.model.width] - means) @ self.params["ritz"]
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         values, basis = (
             self.params["eigenvalues"],
             rows["vectors"][span.in_table, : self.model.width],
@@ -287,7 +287,7 @@ class _Images(_Additive):
 class _NewFeatures(_Images):
     """The loadings that the samples' scores give them."""
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         values, images = self.params["eigenvalues"], self.images(rows, span, statistics)
         vectors = np.divide(images, values, np.zeros_like(images), where=values > 0)
         rows["vectors"][span.in_table, : self.model.width] = vectors @ np.linalg.inv(

@@ -218,7 +218,7 @@ class _CorePass:
             stats[1] += self._exposure(rows["mean"], *part)
         return stats
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
+    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
         return {"statistics": statistics}
 
     def _lines(self, table: Array, span: Span, others: Array) -> list[Array]:

@@ -154,16 +154,16 @@ class RowUpdate:
         old = self._old(own)
         return self._solve(own, old, span, self._accumulate(rows, own, old, span, entries))
 
-    def piece(self, rows: Rows, span: Span, entries: CountEntries) -> Array:
+    def piece(self, rows: Rows, span: Span, entries: CountEntries) -> Sums:
         own = self._own(rows, span)
         stats = self._accumulate(rows, own, self._old(own), span, entries)
-        return np.array(
-            [np.broadcast_to(term, own["mean"][:, : self.model.widest].shape) for term in stats]
-        )
+        if span.count > 1:  # a tile's travel
+            stats = stats._replace(counts=np.asarray(stats.counts, self.model.numerics.dtype))
+        return stats._asdict()
 
-    def split_row(self, rows: Rows, span: Span, statistics: Array) -> Sums:
-        own, (counts, exposure, inverse, constant) = self._own(rows, span), statistics
-        stats = SufficientStats(counts, exposure, inverse, constant[:, 0].sum())
+    def from_pieces(self, rows: Rows, span: Span, statistics: Sums) -> Sums:
+        own, stats = self._own(rows, span), SufficientStats(**statistics)
+        stats = stats._replace(counts=np.asarray(stats.counts, np.float64))
         return self._solve(own, self._old(own), span, stats)
 
     def _chosen(self, span: Span) -> slice:
