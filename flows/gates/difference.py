@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pmf_dask.ingestion.hashing import hash_cells, hash_labels, is_held_out, mix
+from pmf_dask.ingestion.hashing import hash_cells, is_held_out, label_hashes, mix
 from pmf_dask.kernels.layout import Array
 from pmf_dask.results.tasks import map_in_order
 from pmf_dask.storage.dataset import DatasetReader, Role
@@ -98,7 +98,7 @@ def _sample(client: Client | None, data: DatasetReader, fraction: float) -> Entr
 
 
 def _sample_blocks(data: DatasetReader, fraction: float, numbers: range) -> list[Array]:
-    labels = [hash_labels(data.labels(mode).values(), mode) for mode in range(len(data.shape))]
+    labels = label_hashes(data)
     parts = []
     for number in numbers:
         index, block = data.cells(0, number)

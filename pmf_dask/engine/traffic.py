@@ -45,9 +45,12 @@ def count_traffic(
         typical = popularity[mode] if popularity else np.ones(1)
         degrees = grid.entries[mode].sum() / grid.shape[mode] * typical
         wanted = np.maximum(1 - np.power(misses[..., None], degrees).mean(axis=-1), every_row)
+        holders, rows = partition.holders[mode], grid.rows[mode]
+        if grid.bands_of(mode) > 1:  # a tile needs its block's rows too
+            covered = np.array([rows @ (holders == own).any(axis=1) for own in range(members)])
+            wanted += (1 - wanted) * covered[:, None] / rows.sum()
         statistics = _statistics(partition, mode)
         talks = (wanted @ owned.T + statistics > 0) & ~np.eye(members, dtype=bool)
-        holders, rows = partition.holders[mode], grid.rows[mode]
         tiled = np.bincount(holders.ravel(), np.repeat(rows, holders.shape[1]), members)
         found.append(
             Traffic(

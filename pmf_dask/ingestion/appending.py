@@ -25,7 +25,7 @@ from pmf_dask.ingestion.layout import Layout
 from pmf_dask.ingestion.options import TASK_ENTRIES
 from pmf_dask.ingestion.partitioning import MAX_BLOCK_WORK, Span, count_rows, cut_rows
 from pmf_dask.ingestion.segments import Resolved, Rules
-from pmf_dask.ingestion.stages import Attempt, Blocks, run_each, submit_each
+from pmf_dask.ingestion.stages import Attempt, Blocks
 from pmf_dask.storage.dataset import ROW_WORK, DatasetManifest, DatasetReader
 from pmf_dask.storage.store import Store
 
@@ -41,7 +41,7 @@ class Appending(Attempt):
     def __init__(self, client: Client, out: Store, layout: Layout, old: DatasetReader) -> None:
         _require_alike(layout, old)
         self.old = old
-        super().__init__(client, out, layout)
+        super().__init__(client, out, layout, old.manifest.digest())
 
     def _vocabularies(self) -> list[Future[Any]]:
         old, forgotten, empty = self.old, self.layout.forgotten, None
@@ -49,16 +49,13 @@ class Appending(Attempt):
         self.forgets = any(forgotten.among(m.name, old.labels(n).values()).any() for n, m in modes)
         if self.forgets:  # a label that loses all its entries goes too
             shares = _shares(len(old.manifest.blocks[0]), old.manifest.training_entries)
-            found = run_each(
-                self.client, segments.rows_that_stay, shares, old=old, forgotten=forgotten
-            )
+            found = self.journal.run(segments.rows_that_stay, shares, old=old, forgotten=forgotten)
             before, after = (
                 [np.any(m, 0) for m in zip(*own, strict=True)] for own in zip(*found, strict=True)
             )
             empty = [had & ~has for had, has in zip(before, after, strict=True)]
         params = {"chunks": self.chunks, "work": self.work, "out": self.out, "old": old}
-        return submit_each(
-            self.client,
+        return self.journal.submit(
             extend_vocabulary,
             self.layout.modes,
             **params,
@@ -168,8 +165,7 @@ class Appending(Attempt):
         checksums: list[dict[str, str]] = [{} for _ in parts]
         if any("new_labels" in own for own in old.heldout_checksums):
             params = {"old": self.old, "forgotten": self.layout.forgotten, "out": self.out}
-            ((carried, count),) = run_each(
-                self.client,
+            ((carried, count),) = self.journal.run(
                 segments.carry_outside_cells,
                 [len(parts)],
                 vocabularies=self.vocabularies,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import obstore
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from pmf_dask.errors import InputError, StoreError
+from pmf_dask.errors import InputError
+from pmf_dask.ingestion.scratch import SEAL_BYTES, get_sealed, sealed, unsealed
 from pmf_dask.storage.dataset import NO_CONTEXT
 from pmf_dask.storage.store import Store
 
@@ -69,7 +69,9 @@ class Pile:
     """Stored entries, grouped into buckets that can be read one at a time."""
 
     key: str
-    offsets: NDArray[np.int64]
+    buckets: int
+    numbers: NDArray[np.int64]  # of those that it has a part for
+    offsets: NDArray[np.int64]  # of the parts, in entries
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
@@ -80,27 +82,22 @@ class Bucket:
     """One bucket's share of several piles."""
 
     number: int
-    ranges: list[tuple[str, int, int]]
+    parts: list[tuple[str, int, int, int]]  # a pile's key, the part's place in it, and its ends
+
+    def divided(self, entries: int) -> list[Bucket]:
+        """Into runs of parts with about so many entries."""
+        sizes = np.array([stop - start for _, _, start, stop in self.parts])
+        starts = np.unique((np.cumsum(sizes) - sizes) // entries, return_index=True)[1].tolist()
+        return [Bucket(self.number, self.parts[a:b]) for a, b in pairwise([*starts, len(sizes)])]
 
 
 def buckets_of(piles: Sequence[Pile]) -> list[Bucket]:
-    bounds = [(pile.key, pile.offsets.tolist()) for pile in piles]
-    return [
-        Bucket(n, [(key, at[n], at[n + 1]) for key, at in bounds if at[n] < at[n + 1]])
-        for n in range(len(piles[0].offsets) - 1)
-    ]
-
-
-def put_columns(store: Store, key: str, columns: Mapping[str, Any]) -> None:
-    batch = pa.record_batch(dict(columns))
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    store.put(key, memoryview(sink.getvalue()).cast("B"))
-
-
-def get_columns(store: Store, key: str) -> pa.RecordBatch:
-    return pa.ipc.open_stream(_get(store, key)).read_next_batch()
+    buckets = [Bucket(number, []) for number in range(piles[0].buckets)]
+    for pile in piles:
+        ends = pairwise(pile.offsets.tolist())
+        for place, (number, own) in enumerate(zip(pile.numbers.tolist(), ends, strict=True)):
+            buckets[number].parts.append((pile.key, place, *own))
+    return buckets
 
 
 @dataclass(frozen=True)
@@ -108,40 +105,39 @@ class Piles:
     """Where piles of one type of entry are kept."""
 
     store: Store
-    dtype: np.dtype[np.void]
+    dtype: np.dtype[Any]
 
-    def put(self, key: str, entries: Entries) -> Pile:
-        self.store.put(key, entries.view(np.uint8).data)
-        return Pile(key, np.array([0, len(entries)]))
+    def put(self, key: str, entries: NDArray[Any]) -> Pile:
+        return self.put_parts(key, {0: entries}, 1)
 
     def put_grouped(self, key: str, entries: Entries, bucket: NDArray[Any], buckets: int) -> Pile:
         # A stable sort of 8 or 16 bits is a radix sort.
         order = np.argsort(bucket.astype(np.min_scalar_type(buckets)), kind="stable")
-        self.put(key, pick(entries, order))
         counts = np.bincount(bucket.astype(np.intp), minlength=buckets)
-        return Pile(key, np.append(0, np.cumsum(counts)))
+        numbers, grouped, ends = np.flatnonzero(counts), pick(entries, order), np.cumsum(counts)
+        parts = {n: grouped[ends[n] - counts[n] : ends[n]] for n in numbers.tolist()}
+        return self.put_parts(key, parts, buckets)
+
+    def put_parts(self, key: str, parts: Mapping[int, NDArray[Any]], buckets: int) -> Pile:
+        self.store.put(key, *(b for own in parts.values() for b in sealed(own.view(np.uint8).data)))
+        offsets = np.cumsum([0, *map(len, parts.values())])
+        return Pile(key, buckets, np.array(list(parts), np.int64), offsets)
 
     def get(self, pile: Pile) -> Entries:
-        return np.frombuffer(_get(self.store, pile.key), self.dtype)
+        """One that is not grouped."""
+        return np.frombuffer(get_sealed(self.store, pile.key), self.dtype)
+
+    def parts(self, bucket: Bucket) -> list[memoryview]:
+        size = self.dtype.itemsize
+        ranges = [
+            (key, start * size + place * SEAL_BYTES, stop * size + (place + 1) * SEAL_BYTES)
+            for key, place, start, stop in bucket.parts
+        ]
+        found = zip(ranges, self.store.get_ranges(ranges), strict=True)
+        return [unsealed(self.store, key, stored) for (key, _, _), stored in found]
 
     def collect(self, bucket: Bucket) -> Entries:
-        size, objects = self.dtype.itemsize, self.store.objects()
-        with self.store.access():
-            parts = [
-                obstore.get_range(objects, key, start=start * size, end=stop * size)
-                for key, start, stop in bucket.ranges
-            ]
-        return np.frombuffer(b"".join(parts), self.dtype)
-
-
-def _get(store: Store, key: str) -> memoryview:
-    data = store.get(key)
-    if data is None:
-        raise StoreError(
-            f"{store / key} has vanished. Give an --out that every worker can see, and that no "
-            "other job writes to."
-        )
-    return data
+        return np.frombuffer(b"".join(self.parts(bucket)), self.dtype)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,11 @@ def hash_labels(labels: pa.Array, mode: int) -> Hashes:
 
 
 def label_hashes(data: DatasetReader) -> list[Hashes]:
-    return [hash_labels(data.labels(mode).values(), mode) for mode in range(len(data.shape))]
+    hashes = [np.empty(size, np.uint64) for size in data.shape]
+    for mode, own in enumerate(hashes):
+        for part in data.labels(mode).parts():
+            own[: len(part)], own = hash_labels(part, mode), own[len(part) :]
+    return hashes
 
 
 def hash_cells(index: NDArray[np.int32], label_hashes: Sequence[Hashes]) -> Hashes:

@@ -18,11 +18,9 @@ from pmf_dask.ingestion.entries import (
     Pile,
     Piles,
     Tally,
-    get_columns,
     has_context,
     new_entries,
     pick,
-    put_columns,
     sort_by_cell,
     store_entries,
 )
@@ -32,6 +30,7 @@ from pmf_dask.ingestion.holdout import Holdout
 from pmf_dask.ingestion.layout import Mode
 from pmf_dask.ingestion.options import TASK_ENTRIES, max_empty_rows
 from pmf_dask.ingestion.scan import Chunk
+from pmf_dask.ingestion.scratch import get_columns, put_columns
 from pmf_dask.ingestion.values import cast_or_none, period_labels, period_numbers
 from pmf_dask.storage.dataset import DatasetReader, Role
 from pmf_dask.storage.labels import (
@@ -62,7 +61,8 @@ class Vocabulary:
     """Stays on the workers. Labels that only the test source has get positions past the size."""
 
     totals: ModeTotals
-    positions: tuple[NDArray[np.int32], NDArray[np.int32]]  # by merged code: training, test
+    # By merged code, for training and for test. None if the codes are the positions.
+    positions: tuple[NDArray[np.int32] | None, NDArray[np.int32]]
     hashes: Hashes  # by position
     beyond: pa.Array  # the text of the labels past the size
     is_later: NDArray[np.bool_]  # which of those are times after the last, to be forecast
@@ -77,12 +77,15 @@ class Vocabulary:
         return positions
 
     def __sizeof__(self) -> int:
-        return sum(array.nbytes for array in (*self.positions, self.hashes, self.beyond))
+        arrays = (*self.positions, self.hashes, self.beyond)
+        return sum(own.nbytes for own in arrays if own is not None)
 
     def chunk_positions(self, work: Store, mode: int, chunk: Chunk) -> NDArray[np.int32]:
         """The position of each of the chunk's own labels."""
         codes = get_columns(work, f"codes/{mode}/{chunk.key}")["code"].to_numpy()
-        return self.positions[chunk.is_test].take(codes)
+        return (
+            codes if (positions := self.positions[chunk.is_test]) is None else positions.take(codes)
+        )
 
 
 def build_vocabulary(mode: Mode, chunks: Sequence[Chunk], work: Store, out: Store) -> Vocabulary:
@@ -92,17 +95,25 @@ def build_vocabulary(mode: Mode, chunks: Sequence[Chunk], work: Store, out: Stor
     ranked, positions = _arrange(found.natural(), mode, most_empty)
     labels = Labels(_as_given(ranked, found.chosen, positions, training, mode.number))
     checksum = write_labels(out, f"modes/{mode.number}/labels", labels, mode.name)
-    info = ModeInfo(
-        name=mode.name,
-        size=len(labels),
-        label_type=labels.label_type,
-        ordered=mode.ordered,
-        checksum=checksum,
-        period=mode.period,
+    info, hashes = (
+        mode.info(len(labels), labels.label_type, checksum),
+        hash_labels(ranked, mode.number),
     )
-    hashes = hash_labels(ranked, mode.number)
-    totals = ModeTotals(info, int(hashes.sum()), found.notes(mode.name))
+    totals = ModeTotals(info, int(hashes.sum()), found.respelled().notes(mode.name))
+    return with_tested(mode, chunks, work, labels, totals, hashes, positions[found.codes], ranked)
 
+
+def with_tested(
+    mode: Mode,
+    chunks: Sequence[Chunk],
+    work: Store,
+    labels: Labels,
+    totals: ModeTotals,
+    hashes: Hashes,
+    positions: NDArray[np.int32] | None,
+    ranked: pa.Array,
+) -> Vocabulary:
+    """With the test source's labels too. `ranked` ends with the key of the last of `labels`."""
     tested = _merge(work, mode.number, [chunk for chunk in chunks if chunk.is_test])
     test_positions = labels.positions(tested) if len(tested) else np.empty(0, np.int32)
     text = pa.array([], pa.string())
@@ -112,7 +123,7 @@ def build_vocabulary(mode: Mode, chunks: Sequence[Chunk], work: Store, out: Stor
         test_positions[new] = len(labels) + np.argsort(order)[others.codes]
         text = labels.as_given(others.chosen.take(order))
         hashes = np.append(hashes, hash_labels(text, mode.number))
-    placed = positions[found.codes], test_positions
+    placed = positions, test_positions
     return Vocabulary(totals, placed, hashes, label_text(text), _are_later(text, ranked, mode))
 
 
@@ -144,7 +155,7 @@ def extend_vocabulary(
     changes = {"size": len(known), "label_type": labels.label_type, "checksum": checksum}
     info = old.manifest.modes[mode.number].model_copy(update=changes)
     totals, none = (
-        ModeTotals(info, int(hashes.sum()), found.notes(mode.name)),
+        ModeTotals(info, int(hashes.sum()), found.respelled().notes(mode.name)),
         np.empty(0, np.int32),
     )
     placed = positions.astype(np.int32)[found.codes], none
@@ -197,7 +208,7 @@ def _merge(
         if any(is_text(array.type) for array in arrays):
             arrays = [array.cast(pa.string()) for array in arrays]
         start = len(known)
-        known, codes = _encode_in_order(arrays)
+        known, codes = encode_in_order(arrays)
         for own_key, own in waiting.items():
             if own_key.startswith(f"{mode}/"):
                 put_columns(work, f"codes/{own_key}", {"code": codes[start : start + len(own)]})
@@ -206,7 +217,7 @@ def _merge(
     return known
 
 
-def _encode_in_order(arrays: list[pa.Array]) -> tuple[pa.Array, NDArray[np.int32]]:
+def encode_in_order(arrays: list[pa.Array]) -> tuple[pa.Array, NDArray[np.int32]]:
     """Distinct labels and each item's code. The first array is distinct, and keeps its codes."""
     joined = pa.concat_arrays(arrays)
     if joined.type == pa.int64() and len(joined):
@@ -353,15 +364,27 @@ class Spellings:
             return times if pa.types.is_temporal(times.type) else natural
         return natural
 
-    def notes(self, mode: str) -> list[str]:
+    def respelled(self) -> Respelled:
         if len(self.keys) == len(self.found):
-            return []
+            return Respelled()
         repeated = np.flatnonzero(np.bincount(self.codes) > 1)
         example = repeated[pc.sort_indices(self.keys.take(repeated))[0].as_py()]
-        first, second, *_ = sorted(self.found.filter(self.codes == example).to_pylist())
+        return Respelled(
+            len(repeated), sorted(self.found.filter(self.codes == example).to_pylist())
+        )
+
+
+@dataclass(frozen=True)
+class Respelled:
+    labels: int = 0  # that are spelled in several ways
+    spellings: Sequence[str] = ()  # of the first
+
+    def notes(self, mode: str) -> list[str]:
+        if not self.labels:
+            return []
         return [
-            f"{len(repeated):,} {mode} label(s) are spelled in several ways, such as {first!a} "
-            f"and {second!a}. Each counts as one."
+            f"{self.labels:,} {mode} label(s) are spelled in several ways, such as "
+            f"{self.spellings[0]!a} and {self.spellings[1]!a}. Each counts as one."
         ]
 
 
@@ -416,7 +439,10 @@ def without_rare(
     order = np.append(np.argsort(~kept, kind="stable"), np.arange(len(kept), len(old.hashes)))
     moved, hashes = np.argsort(order).astype(np.int32), old.hashes[order]
     totals = ModeTotals(info, int(hashes[: len(labels)].sum()))
-    positions = moved[old.positions[0]], moved[old.positions[1]]
+    positions = (
+        moved if old.positions[0] is None else moved[old.positions[0]],
+        moved[old.positions[1]],
+    )
     is_later = np.pad(old.is_later, (len(kept) - len(labels), 0))
     return Vocabulary(totals, positions, hashes, beyond, is_later)
 

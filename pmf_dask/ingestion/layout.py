@@ -33,6 +33,7 @@ from pmf_dask.ingestion.readers.formats import open_reader
 from pmf_dask.ingestion.scan import Piece, Rules, encode_batch
 from pmf_dask.ingestion.sources import Source, source_parts
 from pmf_dask.storage.dataset import Absent, ContextColumn, Reading
+from pmf_dask.storage.labels import ModeInfo
 
 EVENT_COUNT = "count"  # the name of the value, where each line is one event
 _REPLICATE = "replicate"
@@ -63,6 +64,10 @@ class Mode:
     period: str | None = None
     min_entries: int = 0
     siblings: tuple[int, ...] = ()  # the modes whose labels it has too
+
+    def info(self, size: int, label_type: str, checksum: str) -> ModeInfo:
+        stored = {"size": size, "label_type": label_type, "checksum": checksum}
+        return ModeInfo(name=self.name, ordered=self.ordered, period=self.period, **stored)
 
 
 @dataclass(frozen=True)

@@ -233,7 +233,7 @@ class UnknownLabels:
         is_mismatch = rule is None and self.unknown_rows >= NEARLY_ALL * self.rows
         if self.unknown_rows and (is_mismatch or rule == "error"):
             ((mode, _),) = self.rows_by_mode.most_common(1)
-            own = label_key(known(mode).values()[:1])[0].as_py()
+            own = label_key(known(mode).take([0]))[0].as_py()
             raise InputError(
                 f"{self.sentence(what)} One is the {mode} {min(self.labels[mode])!r}, where "
                 f"training has such as {own!r}. Check the columns and the kind of ids. If they are "

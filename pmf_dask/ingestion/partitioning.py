@@ -35,7 +35,8 @@ from pmf_dask.ingestion.labels import Vocabulary, cell_hashes
 from pmf_dask.ingestion.new_data import UnknownLabels
 from pmf_dask.ingestion.options import TASK_ENTRIES
 from pmf_dask.ingestion.values import narrowed
-from pmf_dask.storage.arrays import write_array
+from pmf_dask.storage.arrays import CHUNK_ITEMS, write_parts
+from pmf_dask.storage.checkpoints import CHUNK_ROWS
 from pmf_dask.storage.dataset import (
     ROW_WORK,
     BlockInfo,
@@ -65,18 +66,20 @@ class Span:
     pieces: int = 1
 
 
-def cut_rows(entries_per_row: NDArray[np.int64], block_work: int | None = None) -> list[Span]:
-    work = entries_per_row + ROW_WORK
-    before = np.append(0, np.cumsum(work))
+def cut_rows(entries_per_row: NDArray[Any], block_work: int | None = None) -> list[Span]:
+    before = np.full(len(entries_per_row) + 1, ROW_WORK)  # in place, since rows may be many
+    before[0] = 0
+    before[1:] += entries_per_row
+    np.cumsum(before, out=before)
     target = block_work or _block_work(int(before[-1]))
     spans: list[Span] = []
     start = 0
-    for row in np.flatnonzero(work > target).tolist():
-        pieces = math.ceil(work[row] / target)
+    for row in np.flatnonzero(entries_per_row > target - ROW_WORK).tolist():
+        pieces = math.ceil((before[row + 1] - before[row]) / target)
         spans += _whole_rows(before, start, row, target)
         spans += [Span(row, row + 1, piece, pieces) for piece in range(pieces)]
         start = row + 1
-    return spans + _whole_rows(before, start, len(work), target)
+    return spans + _whole_rows(before, start, len(entries_per_row), target)
 
 
 def _block_work(total: int) -> int:
@@ -103,7 +106,7 @@ class ModePlan:
 
 @dataclass(frozen=True)
 class Scattered:
-    by_mode: list[Pile]
+    by_mode: dict[int, Pile]
     entry_sum: int  # of the entries' hashes, for the fingerprint
     missing: int
 
@@ -115,42 +118,77 @@ class BlockJob:
     bucket: Bucket
 
 
+def count_cells(
+    mode: int, stored: Sequence[Pile], piles: Piles, shape: Sequence[int]
+) -> NDArray[np.int32]:
+    """(2, rows): each one's stored cells, and the masked ones among those."""
+    counts, one = np.zeros((2, shape[mode]), np.int32), np.int32(1)
+    for pile in stored:
+        entries = piles.get(pile)
+        if entries["role"].any():
+            entries = pick(entries, is_inside(entries, shape))
+        rows = entries["index"][:, mode].astype(np.intp)
+        np.add.at(counts[0], rows, one)
+        np.add.at(counts[1], rows[stored_roles(entries) != Role.TRAINING.value], one)
+    return counts
+
+
+def store_counts(job: tuple[int, Sequence[Pile]], piles: Piles, shape: Sequence[int]) -> Pile:
+    mode, stored = job
+    counts = count_cells(mode, stored, piles, shape).ravel()
+    return Piles(piles.store, counts.dtype).put(f"counts/{mode}/{stored[0].key}", counts)
+
+
 def plan_mode(
-    mode: int,
+    job: tuple[int, Sequence[Pile]],
     stored: Sequence[Pile],
     piles: Piles,
     shape: Sequence[int],
     out: Store,
     block_work: int | None,
 ) -> ModePlan:
-    """Count each row's cells, store its degree, and cut the rows into blocks."""
-    cells, masked = np.zeros((2, shape[mode]), np.int64)
-    for pile in stored:
-        entries = piles.get(pile)
-        if entries["role"].any():
-            entries = pick(entries, is_inside(entries, shape))
-        rows = entries["index"][:, mode].astype(np.intp)
-        np.add.at(cells, rows, 1)
-        np.add.at(masked, rows[stored_roles(entries) != Role.TRAINING], 1)
-    checksum = write_array(out, f"modes/{mode}/degree", cells - masked)
-    return ModePlan(cut_rows(cells, block_work), checksum)
+    """Store each row's degree, and cut the rows into blocks. The job has the counts of the rest."""
+    mode, counted = job
+    counts = count_cells(mode, stored, piles, shape)
+    for pile in counted:
+        counts += Piles(piles.store, counts.dtype).get(pile).view(np.int32).reshape(2, -1)
+    parts = np.split(counts, range(CHUNK_ITEMS, shape[mode], CHUNK_ITEMS), axis=1)
+    degrees = (np.subtract(*own, dtype=np.int64) for own in parts)
+    checksum = write_parts(out, f"modes/{mode}/degree", shape[mode], degrees)
+    return ModePlan(cut_rows(counts[0], block_work), checksum)
 
 
 def scatter_pile(
-    pile: Pile, piles: Piles, vocabularies: Sequence[Vocabulary], plans: Sequence[ModePlan]
+    pile: Pile,
+    piles: Piles,
+    vocabularies: Sequence[Vocabulary],
+    plans: Sequence[ModePlan],
+    modes: Sequence[int],
+    together: int,
 ) -> Scattered:
-    entries = piles.get(pile)
-    hashes, roles = cell_hashes(entries, vocabularies), stored_roles(entries)
-    is_sample = (roles == Role.HELD_OUT_ABSENT).any()  # a pile of these has nothing else
-    total = 0 if is_sample else entry_sum(entries, hashes)
+    """A bucket has so many blocks `together`. The first mode also sums the entries."""
+    entries, total, missing = piles.get(pile), 0, 0
+    if 0 in modes:
+        roles = stored_roles(entries)
+        missing = int(np.count_nonzero(roles == Role.MISSING.value))
+        if not (roles == Role.HELD_OUT_ABSENT.value).any():  # a pile of these has nothing else
+            total = entry_sum(entries, cell_hashes(entries, vocabularies))
     inside = is_inside(entries, [plan.spans[-1].stop for plan in plans])
-    if not inside.all():
-        entries, hashes = pick(entries, inside), hashes[inside]
-    by_mode = []
-    for mode, plan in enumerate(plans):
-        block = block_numbers(entries["index"][:, mode], hashes, plan.spans)
-        by_mode.append(piles.put_grouped(f"{mode}/{pile.key}", entries, block, len(plan.spans)))
-    return Scattered(by_mode, total, int(np.count_nonzero(roles == Role.MISSING)))
+    entries, by_mode = entries if inside.all() else pick(entries, inside), {}
+    for mode in modes:
+        spans, key = plans[mode].spans, f"scattered/{mode}/{pile.key}"
+        bucket = block_numbers(entries["index"][:, mode], entries, vocabularies, spans) // together
+        by_mode[mode] = piles.put_grouped(key, entries, bucket, math.ceil(len(spans) / together))
+    return Scattered(by_mode, total, missing)
+
+
+def regroup(
+    bucket: Bucket, piles: Piles, vocabularies: Sequence[Vocabulary], mode: int, spans: list[Span]
+) -> Pile:
+    """Some of a bucket of several blocks, by block."""
+    entries, key = piles.collect(bucket), f"regrouped/{bucket.number}/{bucket.parts[0][0]}"
+    block = block_numbers(entries["index"][:, mode], entries, vocabularies, spans)
+    return piles.put_grouped(key, entries, block, len(spans))
 
 
 def entry_sum(entries: Entries, cells: Hashes) -> int:
@@ -210,12 +248,18 @@ def stored_roles(entries: Entries) -> NDArray[np.uint8]:
     return np.where(np.isnan(entries["value"]), np.uint8(Role.MISSING), entries["role"])
 
 
-def block_numbers(rows: NDArray[np.int32], cells: Hashes, spans: list[Span]) -> NDArray[np.int32]:
+def block_numbers(
+    rows: NDArray[np.int32], entries: Entries, vocabularies: Sequence[Vocabulary], spans: list[Span]
+) -> NDArray[np.int32]:
+    """Of entries in these rows. A cell's hash decides its piece."""
     lengths = [span.stop - span.start if span.piece == 0 else 0 for span in spans]
-    numbers = np.repeat(np.arange(len(spans), dtype=np.int32), lengths).take(rows)
+    if spans[-1].stop < 16 * len(rows):  # a table is several times faster than searching
+        numbers = np.repeat(np.arange(len(spans), dtype=np.int32), lengths).take(rows)
+    else:
+        numbers = np.searchsorted(np.cumsum(lengths), rows, side="right").astype(np.int32)
     pieces = np.array([span.pieces for span in spans])
     if pieces.max() > 1:
-        numbers += spread(cells, pieces.take(numbers))
+        numbers += spread(cell_hashes(entries, vocabularies), pieces.take(numbers))
     return numbers
 
 
@@ -314,13 +358,27 @@ def draw_candidates(
     return piles.put(f"candidates/{start}", candidates)
 
 
+def count_held_out(pile: Pile, piles: Piles, mode: int, chunks: int) -> NDArray[np.int64]:
+    """By chunk of a mode's rows."""
+    return np.bincount(_chunks(_held_out_of(pile, piles), mode, chunks), minlength=chunks)
+
+
 def split_held_out(
-    pile: Pile, piles: Piles, vocabularies: Sequence[Vocabulary], parts: int
+    pile: Pile, piles: Piles, vocabularies: Sequence[Vocabulary], mode: int, parts: list[Span]
 ) -> Pile:
+    """The spans of `parts` count chunks of the mode's rows."""
+    entries = _held_out_of(pile, piles)
+    part = block_numbers(_chunks(entries, mode, parts[-1].stop), entries, vocabularies, parts)
+    return piles.put_grouped(f"held/{pile.key}", entries, part, len(parts))
+
+
+def _held_out_of(pile: Pile, piles: Piles) -> Entries:
     entries = piles.get(pile)
-    entries = pick(entries, entries["role"] != Role.TRAINING)
-    part = spread(cell_hashes(entries, vocabularies), parts)
-    return piles.put_grouped(f"held/{pile.key}", entries, part, parts)
+    return pick(entries, entries["role"] != Role.TRAINING.value)
+
+
+def _chunks(entries: Entries, mode: int, chunks: int) -> NDArray[np.int32]:
+    return np.minimum(entries["index"][:, mode] // CHUNK_ROWS, chunks - 1)
 
 
 def write_part(

@@ -26,11 +26,12 @@ from pmf_dask.ingestion.layout import Layout, understand
 from pmf_dask.ingestion.new_data import read_cells
 from pmf_dask.ingestion.options import IngestOptions, one_holdout
 from pmf_dask.ingestion.readers.tables import SnapshotReader
+from pmf_dask.ingestion.scratch import ScratchError
 from pmf_dask.ingestion.sources import Source, source_parts
 from pmf_dask.ingestion.stages import Attempt
 from pmf_dask.storage.checkpoints import WORK
 from pmf_dask.storage.claims import Claim, discard, job_at
-from pmf_dask.storage.dataset import Dataset, DatasetReader
+from pmf_dask.storage.dataset import Dataset, DatasetManifest, DatasetReader
 from pmf_dask.storage.labels import ModeInfo, label_text, one_array
 from pmf_dask.storage.manifest import MANIFEST, write_record
 from pmf_dask.storage.store import Store
@@ -128,15 +129,23 @@ def _build(
     overwrite: bool,
     block_work: int | None = None,
 ) -> Dataset:
+    def built(own: Store) -> DatasetManifest:
+        work = attempt(own)
+        work.check(manifest := work.build(block_work))
+        return manifest
+
     with Claim(out, "data set", recipe, overwrite).held() as own:
         if own is not None:
             watch = Watch(client)
             with suppress(RetryableError):  # a worker that is leaving does no harm
                 check_workers(watch, list(watch.workers()), [own])
-            for name in (WORK, "blocks", "heldout"):  # an attempt that was killed may have others
-                own.delete(name)
             try:
-                manifest = attempt(own).build(block_work)
+                try:
+                    manifest = built(own)
+                except ScratchError as error:
+                    log.warning("%s Starting over.", str(error).partition(". ")[0] + ".")
+                    own.delete(WORK)
+                    manifest = built(own)
             except InputError:
                 discard(own)
                 raise

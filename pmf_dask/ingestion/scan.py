@@ -23,12 +23,12 @@ from pmf_dask.ingestion.cleaning import (
     refuse_totals,
 )
 from pmf_dask.ingestion.columns import Columns
-from pmf_dask.ingestion.entries import put_columns
 from pmf_dask.ingestion.forgetting import Forgotten
 from pmf_dask.ingestion.hashing import hash_labels
 from pmf_dask.ingestion.options import NONE
 from pmf_dask.ingestion.readers.base import Batch, Reader
 from pmf_dask.ingestion.readers.text import READ_AS_LATIN
+from pmf_dask.ingestion.scratch import put_columns
 from pmf_dask.ingestion.values import (
     Numbers,
     Place,
@@ -121,6 +121,7 @@ class Chunk:
     is_test: bool
     fits_float32: bool
     label_types: list[pa.DataType | None]  # None where the format has only text
+    label_counts: list[int]
     decimal_marks: set[str]
     skipped: Mapping[str, int]
     notes: Sequence[str]
@@ -149,6 +150,7 @@ def scan_piece(numbered: tuple[int, Piece], work: Store, rules: Rules) -> list[C
             is_test=piece.is_test,
             fits_float32=values.dtype == np.float32,
             label_types=piece.label_types(encoded.labels),
+            label_counts=list(map(len, encoded.labels)),
             decimal_marks=encoded.decimal_marks,
             skipped=batch.skipped,
             notes=batch.notes,

@@ -75,7 +75,7 @@ def group_by_block(
     """By the first mode's block that has, or would have, the same cell."""
     entries = piles.get(pile)
     rows = vocabularies[0].old_positions().take(entries["index"][:, 0])
-    block = block_numbers(rows, cell_hashes(entries, vocabularies), spans)
+    block = block_numbers(rows, entries, vocabularies, spans)
     return piles.put_grouped(f"appended/{pile.key}", entries, block, len(spans))
 
 
@@ -266,7 +266,7 @@ def write_segments(
     for sign, name in ((-1, "replaced"), (1, "written")):
         entries = _joined([piles.get(pile) for own in resolved for pile in getattr(own, name)])
         rows, masked = entries["index"][:, mode], stored_roles(entries) != Role.TRAINING.value
-        numbers = block_numbers(rows, cell_hashes(entries, vocabularies), spans)
+        numbers = block_numbers(rows, entries, vocabularies, spans)
         degree += sign * np.bincount(rows[~masked], minlength=size)
         np.add.at(counts, (masked.view(np.uint8), numbers), sign)
     order = np.argsort(numbers, kind="stable")

@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import logging
 import math
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from distributed import Client, Future
 
-from pmf_dask.engine.tasks import Failure, in_turn, stage_name, submit, unwrap
-from pmf_dask.engine.watch import Watch
+from pmf_dask.engine.preflight import build
+from pmf_dask.engine.tasks import Failure, unwrap
 from pmf_dask.errors import InputError
 from pmf_dask.ingestion.duplicates import (
     combine_bucket,
@@ -40,7 +40,9 @@ from pmf_dask.ingestion.entries import (
     find_cell,
 )
 from pmf_dask.ingestion.holdout import hold_out_last, split_by_row
+from pmf_dask.ingestion.journal import Journal
 from pmf_dask.ingestion.label_names import Names, write_names
+from pmf_dask.ingestion.label_ranges import vocabulary_in_ranges
 from pmf_dask.ingestion.labels import (
     ModeTotals,
     Vocabulary,
@@ -57,25 +59,39 @@ from pmf_dask.ingestion.partitioning import (
     AbsentSearch,
     BlockJob,
     HeldOutPart,
+    ModePlan,
     Moments,
+    Span,
+    count_held_out,
+    cut_rows,
     draw_candidates,
     plan_mode,
+    regroup,
     scatter_pile,
     split_held_out,
+    store_counts,
     summarize,
     write_block,
     write_part,
 )
 from pmf_dask.ingestion.readers.text import OpenQuoteError
 from pmf_dask.ingestion.scan import Chunk, scan_notes, scan_piece
+from pmf_dask.ingestion.scratch import ScratchError
 from pmf_dask.storage.arrays import write_group
-from pmf_dask.storage.checkpoints import WORK
+from pmf_dask.storage.checkpoints import CHUNK_ROWS, WORK, Packet
+from pmf_dask.storage.checks import Part, check_parts, dataset_parts
 from pmf_dask.storage.dataset import REPLICATES, BlockInfo, DatasetManifest
 from pmf_dask.storage.labels import Labels, read_labels
 from pmf_dask.storage.manifest import header
 from pmf_dask.storage.store import Store
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+_LARGE = 2**26  # entries
+_CHECKS = 64  # arrays that one task reads back
+_MOST_PARTS = 2**21  # of a shuffle in one step, each of which is a request
 
 
 @dataclass(frozen=True)
@@ -94,9 +110,16 @@ class Attempt:
 
     needs_entries = True
 
-    def __init__(self, client: Client, out: Store, layout: Layout) -> None:
-        self.client, self.out, self.layout, self.holdout = client, out, layout, layout.holdout
-        self.work = out / f"{WORK}/{uuid.uuid4().hex}"  # apart from a killed attempt's last tasks
+    def __init__(self, client: Client, out: Store, layout: Layout, base: str = "") -> None:
+        """`base` tells it from other attempts at the same recipe."""
+        self.out, self.layout, self.holdout = out, layout, layout.holdout
+        name = hashlib.sha256(f"{build()} {base} {len(layout.pieces)}".encode()).hexdigest()[:16]
+        self.work, self.resumes = out / f"{WORK}/{name}", name in (out / WORK).children()
+        if self.resumes:
+            log.info("Resuming the ingest at %s.", out)
+        for folder in () if self.resumes else (WORK, "blocks", "heldout"):
+            out.delete(folder)
+        self._client, self.journal = client, Journal(client, self.work)
         self.notes = list(layout.notes)
         self.skipped: Counter[str] = Counter(layout.reading.skipped)
         self.pieces = layout.pieces
@@ -106,6 +129,8 @@ class Attempt:
             self.chunks = self._scan()
         except OpenQuoteError:  # a file was cut inside a quoted field, so each is read in one go
             self.pieces = [replace(own, number=None) for own in self.pieces if own.number == 0]
+            self.work /= "whole"
+            self.journal = Journal(client, self.work)
             self.chunks = self._scan()
         self._adopt(self._vocabularies())
         self.replicate_checksums: list[dict[str, str]] = []
@@ -130,13 +155,15 @@ class Attempt:
 
     def _vocabularies(self) -> list[Future[Any]]:
         """Labels that are not final, and the names of replicates, are written to scratch."""
-        layout, params = self.layout, {"chunks": self.chunks, "work": self.work}
-        home, more = (
-            self.work if self.drops_rows else self.out,
-            layout.labelled[len(layout.modes) :],
-        )
-        modes = submit_each(self.client, build_vocabulary, layout.modes, out=home, **params)
-        return modes + submit_each(self.client, build_vocabulary, more, out=self.work, **params)
+        vocabularies = []
+        for mode in self.layout.labelled:
+            out = self.work if self.drops_rows or mode is self.layout.replicates else self.out
+            params: dict[str, Any] = {"chunks": self.chunks, "work": self.work, "out": out}
+            vocabularies.append(
+                vocabulary_in_ranges(self.journal, mode, **params)
+                or self.journal.submit(build_vocabulary, [mode], **params)[0]
+            )
+        return vocabularies
 
     def _fits_float32(self) -> bool:
         return self.keeps_values and all(chunk.fits_float32 for chunk in self.chunks)
@@ -147,7 +174,7 @@ class Attempt:
             if self.drops_rows:
                 self._drop_rare(placed)
                 placed = self._place()
-            self.work.delete("scanned")
+            self.journal.discard("scanned", "labels", "codes")
             if self.layout.replicates:
                 tallies = self._sum_replicates(placed)
             elif self.keeps_values and not self.drops_rows:
@@ -166,9 +193,13 @@ class Attempt:
         params: dict[str, Any] = {"work": self.work, "rules": self.layout.rules}
         pieces = list(enumerate(self.pieces))
         # What the caller holds in memory is encoded here, which costs less than sending it.
-        scans = [scan_piece(item, **params) for item in pieces if item[1].reader.in_memory]
+        scans = [
+            self.journal.here(scan_piece, own, **params)
+            for own in pieces
+            if own[1].reader.in_memory
+        ]
         stored = [item for item in pieces if not item[1].reader.in_memory]
-        scans += run_each(self.client, scan_piece, stored, **params)
+        scans += self.journal.run(scan_piece, stored, **params)
         chunks = sorted(itertools.chain(*scans), key=lambda chunk: (chunk.piece, chunk.batch))
         self.notes += scan_notes(self.pieces, chunks, self.layout.rules, self.needs_entries)
         for chunk in chunks:
@@ -179,7 +210,7 @@ class Attempt:
         """Take these vocabularies: those of the modes, then that of the replicates."""
         order = len(self.layout.modes)
         self.labelled, self.vocabularies = labelled, labelled[:order]
-        totals = run_each(self.client, _totals, range(len(labelled)), vocabularies=labelled)
+        totals = self.journal.run(_totals, range(len(labelled)), vocabularies=labelled)
         self.modes: list[ModeTotals] = totals[:order]
         self.replicates = totals[order].info.size if self.layout.replicates else 1
         self.shape = [mode.info.size for mode in self.modes]
@@ -201,9 +232,9 @@ class Attempt:
             distinct_cells, buckets, piles=self.placed, order=order, has_test=self.has_test
         )
         (dropped,) = self._run(find_rare, [cells], piles=self.placed, shape=self.shape, least=least)
-        self.work.delete("repeats")
+        self.journal.discard("repeats")
         params = {"vocabularies": self.vocabularies, "work": self.work, "out": self.out}
-        kept = submit_each(self.client, without_rare, range(order), **params)
+        kept = self.journal.submit(without_rare, range(order), **params)
         self._adopt(kept + self.labelled[order:])
         self.skipped["entries_of_dropped_rows"] += dropped.entries
         self.notes += [
@@ -243,7 +274,7 @@ class Attempt:
         return self._run(hold_out_last, buckets_of(split), last=self.holdout.last)
 
     def _close_repeats(self, repeats: int) -> None:
-        self.work.delete("repeats")
+        self.journal.discard("repeats")
         if repeats:
             rule = self.layout.duplicates
             self.notes.append(f"Combined {repeats:,} repeat(s) of a cell, by the rule '{rule}'.")
@@ -269,7 +300,7 @@ class Attempt:
             )
             write_group(self.out, REPLICATES)
             self.replicate_sums = [self.replicates, content]
-        self.work.delete("replicates")
+        self.journal.discard("replicates")
         return [own.sums for own in summed]
 
     def _hold_out(self, tallies: list[Tally]) -> tuple[list[HeldOutPart], float]:
@@ -284,15 +315,23 @@ class Attempt:
             search = AbsentSearch.plan(self.shape, fraction, _count(tallies), held)
             starts = range(0, search.draws, TASK_ENTRIES)
             candidates = self._with_labels(draw_candidates, starts, search=search)
-        split = self._with_labels(
-            split_held_out,
-            [tally.pile for tally in tallies if tally.held_out] + candidates,
-            parts=math.ceil((held + sum(map(len, candidates))) / TASK_ENTRIES),
-        )
+        piles = [tally.pile for tally in tallies if tally.held_out] + candidates
+        buckets = self._split_held_out(piles, held + sum(map(len, candidates)))
         drop = self.layout.unknown == "drop"
-        parts = self._with_labels(write_part, buckets_of(split), out=self.out, drop=drop)
+        parts = self._with_labels(write_part, buckets, out=self.out, drop=drop)
         self._report_unknown(parts)
         return parts, search.weight(sum(len(part.absent) for part in parts)) if search else 1.0
+
+    def _split_held_out(self, piles: list[Pile], cells: int) -> list[Bucket]:
+        """By ranges of a very long mode, so that scoring a part reads only some of each draw."""
+        count, mode = math.ceil(cells / TASK_ENTRIES), int(np.argmax(self.shape))
+        parts = [Span(0, 1, piece, count) for piece in range(count)]
+        if count > 1 and self.shape[mode] > TASK_ENTRIES:
+            chunks = math.ceil(self.shape[mode] / CHUNK_ROWS)
+            counts = self._run(count_held_out, piles, mode=mode, chunks=chunks)
+            parts = cut_rows(np.sum(counts, axis=0), TASK_ENTRIES)
+        split = self._with_labels(split_held_out, piles, mode=mode, parts=parts)
+        return [Bucket(*own) for own in enumerate(b.parts for b in buckets_of(split) if b.parts)]
 
     def _report_unknown(self, parts: list[HeldOutPart]) -> None:
         count, rule = UnknownLabels(), self.layout.unknown
@@ -322,25 +361,52 @@ class Attempt:
         return self._manifest(blocks, checksums, held, absent_weight)
 
     def _write_blocks(self, stored: list[Pile], block_work: int | None) -> Blocks:
-        modes = range(len(self.shape))
-        plans = self._run(
-            plan_mode, modes, stored=stored, shape=self.shape, out=self.out, block_work=block_work
-        )
-        scattered = self._with_labels(scatter_pile, stored, plans=plans)
-        jobs = [
-            BlockJob(mode, plans[mode].spans[bucket.number], bucket)
-            for mode in modes
-            for bucket in buckets_of([own.by_mode[mode] for own in scattered])
-        ]
-        written = self._run(write_block, jobs, out=self.out)
+        """Large data goes a mode at a time, so that its scattered entries are on disk only once."""
+        modes, plans = range(len(self.shape)), self._plan(stored, block_work)
+        parts = len(stored) * max(len(plan.spans) for plan in plans)
+        together = math.isqrt(parts // len(stored)) if parts > _MOST_PARTS else 1
+        is_large, written, totals = sum(map(len, stored)) > _LARGE, [], []
+        for some in [[mode] for mode in modes] if is_large else [list(modes)]:
+            params: dict[str, Any] = {"plans": plans, "modes": some, "together": together}
+            scattered, jobs = self._with_labels(scatter_pile, stored, **params), []
+            for mode in some:
+                buckets, spans = (
+                    buckets_of([own.by_mode[mode] for own in scattered]),
+                    plans[mode].spans,
+                )
+                if together > 1:
+                    runs = [run for own in buckets for run in own.divided(TASK_ENTRIES)]
+                    buckets = buckets_of(self._with_labels(regroup, runs, mode=mode, spans=spans))
+                jobs += [BlockJob(mode, spans[own.number], own) for own in buckets]
+            written += self._run(write_block, jobs, out=self.out)
+            totals += [(own.entry_sum, own.missing) for own in scattered]
+            self.journal.discard("scattered", "regrouped")
         infos = iter(info for info, _ in written)
         return Blocks(
             [[next(infos) for _ in plan.spans] for plan in plans],
             [plan.degree_checksum for plan in plans],
             [own for _, own in written if own],
-            sum(own.entry_sum for own in scattered),
-            sum(own.missing for own in scattered),
+            *map(sum, zip(*totals, strict=True)),
         )
+
+    def _plan(self, stored: list[Pile], block_work: int | None) -> list[ModePlan]:
+        """Where there are many entries for each row, several tasks count them."""
+        entries, modes = sum(map(len, stored)), range(len(self.shape))
+        tasks = max(min(entries // max(_LARGE, 16 * max(self.shape)), len(stored)), 1)
+        jobs = [(mode, stored[task::tasks]) for mode in modes for task in range(1, tasks)]
+        counted = iter(self._run(store_counts, jobs, shape=self.shape))
+        jobs = [(mode, [next(counted) for _ in range(1, tasks)]) for mode in modes]
+        params = {"shape": self.shape, "out": self.out, "block_work": block_work}
+        return self._run(plan_mode, jobs, stored=stored[::tasks], **params)
+
+    def check(self, manifest: DatasetManifest) -> None:
+        """After a power cut, a task's record may have reached the disk and its arrays not."""
+        parts: list[Part | Packet] = list(dataset_parts(manifest)) if self.resumes else []
+        batches = [parts[at : at + _CHECKS] for at in range(0, len(parts), _CHECKS)]
+        journal = Journal(self._client, self.work / uuid.uuid4().hex)  # so that none is skipped
+        for _, problems in journal.run(_check, batches, out=self.out):
+            if problems:
+                raise ScratchError(problems[0])
 
     def _manifest(
         self, written: Blocks, parts: list[dict[str, str]], held: int, absent_weight: float
@@ -409,7 +475,7 @@ class Attempt:
         return [self.pieces[own.piece].place(own.batch, row) for own, row in (rows[0], rows[-1])]
 
     def _run(self, function: Callable[..., T], items: Iterable[Any], **params: Any) -> list[T]:
-        return run_each(self.client, function, items, **{"piles": self.piles, **params})
+        return self.journal.run(function, items, **{"piles": self.piles, **params})
 
     def _with_labels(
         self, function: Callable[..., T], items: Iterable[Any], **params: Any
@@ -421,31 +487,9 @@ def _totals(mode: int, vocabularies: list[Vocabulary | Failure]) -> ModeTotals:
     return unwrap(vocabularies[mode]).totals
 
 
+def _check(parts: list[Part | Packet], out: Store) -> tuple[int, list[str]]:
+    return check_parts(out, parts)
+
+
 def _count(tallies: list[Tally]) -> int:
     return sum(len(tally.pile) for tally in tallies)
-
-
-def submit_each(
-    client: Client, function: Callable[..., Any], items: Iterable[Any], **params: Any
-) -> list[Future[Any]]:
-    """A task of `function(item, **shared)` for each item. `vocabularies` may hold futures."""
-    remote = {name: params.pop(name) for name in ("vocabularies",) if name in params}
-    stage = stage_name(function.__name__.strip("_"))
-    return [
-        submit(
-            client, partial(in_turn, partial(function, item, **params)), (stage, number), **remote
-        )
-        for number, item in enumerate(items)
-    ]
-
-
-def run_each(
-    client: Client, function: Callable[..., T], items: Iterable[Any], **params: Any
-) -> list[T]:
-    """Raises the first failure, once no task is left that could write after the clean-up."""
-    futures = submit_each(client, function, items, **params)
-    try:
-        return [unwrap(outcome) for outcome in Watch(client).gather(futures)]
-    finally:
-        for future in futures:
-            future.release()

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import gammaln
 
 from pmf_dask.kernels.layout import Array
+from pmf_dask.models.entries import row_totals
 from pmf_dask.models.likelihoods import losses
 from pmf_dask.results.parts import predictive_of
 from pmf_dask.results.tasks import map_in_order, shares_of
-from pmf_dask.storage.dataset import DatasetReader, Role
+from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.run import RunReader
 
 if TYPE_CHECKING:
@@ -86,15 +87,21 @@ class Baseline(ABC):
         others, found = self.effects[:mode] + self.effects[mode + 1 :], []
         for number in numbers:
             block, info = self.data.block(mode, number), self.data.manifest.blocks[mode][number]
-            fitted = self._joined([own[at] for own, at in zip(others, block.index.T, strict=True)])
-            trained = block.role == Role.TRAINING.value
-            value = self.predictive.modelled(np.where(trained, block.value, 1))
-            terms = np.array(self._terms(value, fitted)) * trained
+            pairs = zip(others, block.index.T, strict=True)
+            fitted, masked = (
+                self._joined([own.take(at) for own, at in pairs]),
+                np.flatnonzero(block.role),
+            )
+            value = block.value.astype(np.float64)
+            value[masked] = 1
+            terms = self._terms(self.predictive.modelled(value), fitted)
+            sums = np.zeros((self.terms, info.stop - info.start))
             if self.absent == "zero":
-                terms -= self._terms(np.zeros(len(value)), fitted)
-            rows = info.stop - info.start
-            row = np.repeat(np.arange(rows), np.diff(block.indptr))
-            sums = np.array([np.bincount(row, term, rows) for term in terms])
+                zeros = self._terms(np.zeros(len(value)), fitted)
+                sums -= [row_totals(block.indptr, term) for term in zeros]
+            for total, term in zip(sums, terms, strict=True):
+                term[masked] = 0
+                total += row_totals(block.indptr, term)
             found.append((slice(info.start, info.stop), sums))
         return found
 
@@ -113,10 +120,10 @@ class _Biases(Baseline):
     name, neutral, terms = "biases alone", 0.0, 3
 
     def _joined(self, effects: list[Array]) -> Array:
-        return self.level + np.sum(effects, axis=0)
+        return self.level + reduce(np.add, effects)
 
     def _terms(self, value: Array, fitted: Array) -> list[Array]:
-        return [np.ones(len(value)), value - fitted, (value - fitted) ** 2]
+        return [np.ones(len(value)), error := value - fitted, error * error]
 
     def solve(self, mode: int, sums: Array) -> None:
         if self.absent == "zero":
@@ -135,7 +142,7 @@ class _Totals(Baseline):
     name, neutral, terms = "totals alone", 1.0, 2
 
     def _joined(self, effects: list[Array]) -> Array:
-        return self.level * np.prod(effects, axis=0)
+        return self.level * reduce(np.multiply, effects)
 
     def _terms(self, value: Array, fitted: Array) -> list[Array]:
         """What is seen, and what is expected."""

@@ -76,7 +76,11 @@ class RunEntries:
     def in_rows(self, mode: int, rows: Array) -> Cells:
         """The stored cells of these rows, but for those with a label that the run lacks."""
         own = self.positions[mode]
-        wanted = np.isin(np.arange(self.data.shape[mode]) if own is None else own, rows)
+        if own is None:
+            wanted = np.zeros(self.data.shape[mode], bool)
+            wanted[rows[rows >= 0]] = True
+        else:
+            wanted = np.isin(own, rows)
         infos, parts = self.data.manifest.blocks[mode], []
         numbers = [n for n, info in enumerate(infos) if wanted[info.start : info.stop].any()]
         for number in numbers or [0]:

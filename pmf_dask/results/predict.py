@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +24,7 @@ from pmf_dask.results.parts import predictive_of
 from pmf_dask.results.side import positions_in
 from pmf_dask.results.signal import signal_at, trained_positions
 from pmf_dask.results.tasks import map_in_order
+from pmf_dask.storage.checkpoints import CHUNK_ROWS
 from pmf_dask.storage.labels import Labels, ModeInfo, is_text, label_text, one_array
 from pmf_dask.storage.run import FACTORS, RunReader
 
@@ -31,7 +34,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 COLUMNS = [*predictive.COLUMNS, "known"]
-BATCH_CELLS = 2**19  # each batch reads every draw once
+BATCH_CELLS = 2**19  # each batch reads every draw of its rows' chunks
+# So the cells of several are sorted by the longest mode, until each has about this many rows.
+_BATCH_ROWS, _MOST_BATCHES = 2**17, 16
 
 
 def predict_tables(
@@ -54,12 +59,12 @@ def predict_tables(
         columns = [mode.name for mode in named]
     read = partial(read_cells, cells, run.manifest.modes, columns, run.manifest.context)
     tables = typed_labels(run.labels, read)
-    waiting: deque[pa.Table] = deque()
-
-    count = count or UnknownLabels()
+    waiting: deque[tuple[pa.Table, Array]] = deque()  # and the order in which its cells go out
+    count, sizes = count or UnknownLabels(), [mode.size for mode in run.manifest.modes]
+    window = BATCH_CELLS * min(math.ceil(max(sizes) / _BATCH_ROWS), _MOST_BATCHES)
 
     def positions() -> Iterator[tuple[Array, Array]]:
-        for given in _batches(tables):
+        for given in _batches(tables, window):
             table, stored = given.select(range(len(run.labels))), given.columns[len(run.labels) :]
             context = np.array(stored, np.int64).reshape(len(stored), len(table)).T
             found = [positions_in(run, mode, column) for mode, column in enumerate(table.columns)]
@@ -70,14 +75,25 @@ def predict_tables(
             count.add_table(table, index == -1)
             if unknown == "drop":
                 table, index, context = table.filter(known), index[known], context[known]
-            waiting.append(table)
-            yield index, context
+            order = np.arange(len(index))
+            if len(index) > BATCH_CELLS:
+                order = np.argsort(index[:, np.argmax(sizes)] // CHUNK_ROWS, kind="stable")
+            waiting.append((table, order))
+            for some in np.split(order, range(BATCH_CELLS, len(order), BATCH_CELLS)):
+                yield index[some], context[some]
         report_unknown(run, count, unknown, "cell(s)", unknown == "drop")
 
-    for predicted in map_in_order(
-        client, partial(_predict, run, level, probabilities), positions()
-    ):
-        table = waiting.popleft()
+    batches = map_in_order(client, partial(_predict, run, level, probabilities), positions())
+    for first in batches:
+        table, order = waiting.popleft()
+        parts, places = (
+            [first, *islice(batches, max(len(order) - 1, 0) // BATCH_CELLS)],
+            np.empty_like(order),
+        )
+        places[order] = np.arange(len(order))
+        predicted = {
+            name: np.concatenate([own.pop(name) for own in parts])[places] for name in names
+        }
         for name in names:
             has_none = name.startswith("signal_") and not run.manifest.signal_intervals
             column = pa.array(predicted[name], mask=predicted["known"] if has_none else None)
@@ -165,12 +181,12 @@ def _decoded(column: pa.ChunkedArray) -> pa.Array:
     return one_array(column.cast(column.type.value_type) if is_encoded else column)
 
 
-def _batches(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+def _batches(tables: Iterator[pa.Table], cells: int) -> Iterator[pa.Table]:
     pending = next(tables)
     while True:
-        if len(pending) > BATCH_CELLS:
-            yield pending[:BATCH_CELLS]
-            pending = pending[BATCH_CELLS:]
+        if len(pending) > cells:
+            yield pending[:cells]
+            pending = pending[cells:]
         elif (table := next(tables, None)) is not None:
             pending = pa.concat_tables([pending, table])
         else:

@@ -54,9 +54,12 @@ def seen_candidates(
 
 def _places(wanted: Array, among: Array) -> Array:
     """Where each position is in a list, or -1. Only the list has negative ones."""
-    table = np.full(max(wanted.max(initial=0), among.max(initial=0)) + 1, -1, np.int32)
-    table[among[among >= 0]] = np.flatnonzero(among >= 0)
-    return table[wanted]
+    known = among[among >= 0]
+    end = max(wanted.max(initial=0), known.max(initial=0))
+    first = min(wanted.min(initial=end), known.min(initial=end))
+    table = np.full(end - first + 1, -1, np.int32)
+    table[known - first] = np.flatnonzero(among >= 0)
+    return table[wanted - first]
 
 
 def best_unseen(scores: Callable[[slice], Array], seen: sparse.csr_array, count: int) -> Picks:

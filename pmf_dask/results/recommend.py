@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, starmap
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,7 +26,7 @@ from pmf_dask.results.shortlist import Shortlisting, queries_at_once, usual_scor
 from pmf_dask.results.side import positions_in
 from pmf_dask.results.tasks import map_in_order
 from pmf_dask.results.thompson import Thompson
-from pmf_dask.storage.labels import label_key, one_array, with_others
+from pmf_dask.storage.labels import Labels, label_key, one_array, with_others
 from pmf_dask.storage.run import RunReader
 
 if TYPE_CHECKING:
@@ -46,8 +48,8 @@ def find_queries(
     given: Source | None,
     rule: str | None,
     count: UnknownLabels,
-) -> Queries:
-    """Sorted by position, so that neighbours read the same chunks of the run."""
+) -> Iterator[Queries]:
+    """In parts, sorted by position, so that neighbours read the same chunks of the run."""
     columns = {mode: _fixed_label(run, mode, text) for mode, text in _by_mode(run, fixed).items()}
     if ranked in columns:
         raise InputError(
@@ -56,25 +58,38 @@ def find_queries(
     free = [mode for mode in range(len(run.labels)) if mode != ranked and mode not in columns]
     if given is not None and free:
         table = _distinct(run, free, given)
+        found = [positions_in(run, *own) for own in zip(free, table.columns, strict=True)]
+        parts: Iterable[tuple[list[pa.Array], list[Array]]] = [(table.columns, found)]
     elif len(free) == 1:
-        table = pa.table([run.labels[free[0]].values()], names=[run.mode_names[free[0]]])
+        parts = _every_row(run.labels[free[0]])
     elif free or given is not None:
         raise InputError(_too_open(run, ranked, free))
     else:
-        table = pa.table({})
-    rows = len(table) if free else 1
-    columns = {mode: label.take(np.zeros(rows, int)) for mode, label in columns.items()}
-    columns = dict(sorted((columns | dict(zip(free, table.columns, strict=True))).items()))
-    at = np.full((rows, len(run.labels)), -1, np.int32)
-    for mode, column in columns.items():
-        at[:, mode] = positions_in(run, mode, column)
-    labels = pa.table({run.mode_names[mode]: column for mode, column in columns.items()})
-    count.add_table(labels, is_unknown := at[:, list(columns)] == -1)
-    report_unknown(run, count, rule, "row(s) of --for", rule == "drop")
-    order = np.lexsort(at.T[::-1])
-    if rule == "drop":
-        order = order[~is_unknown.any(axis=1)[order]]
-    return Queries(labels.take(order), at[order])
+        parts = [([], [])]
+    held = {mode: positions_in(run, mode, label) for mode, label in columns.items()}
+
+    def queries(labels: list[pa.Array], positions: list[Array]) -> Queries:
+        at = np.full((len(labels[0]) if free else 1, len(run.labels)), -1, np.int32)
+        for mode, own in (held | dict(zip(free, positions, strict=True))).items():
+            at[:, mode] = own
+        named = {mode: label.take(np.zeros(len(at), int)) for mode, label in columns.items()}
+        named = dict(sorted((named | dict(zip(free, labels, strict=True))).items()))
+        table = pa.table({run.mode_names[mode]: column for mode, column in named.items()})
+        count.add_table(table, is_unknown := at[:, list(named)] == -1)
+        report_unknown(run, count, rule, "row(s) of --for", rule == "drop")
+        order = np.lexsort(at.T[::-1])
+        if rule == "drop":
+            order = order[~is_unknown.any(axis=1)[order]]
+        return Queries(table.take(order), at[order])
+
+    each = starmap(queries, parts)
+    return chain([next(each)], each)
+
+
+def _every_row(labels: Labels) -> Iterator[tuple[list[pa.Array], list[Array]]]:
+    start = 0
+    for part in labels.parts():
+        yield [part], [np.arange(start, start := start + len(part))]
 
 
 def find_candidates(
@@ -129,9 +144,9 @@ def _fixed_label(run: RunReader, mode: int, text: str) -> pa.Array:
     if position < 0:
         raise InputError(
             f"--fix {info.name}={text}: the run has no such {info.name}. Give one of its labels, "
-            f"such as {labels.values()[-1]}."
+            f"such as {labels.take([len(labels) - 1])[0]}."
         )
-    return labels.values()[position : position + 1]
+    return labels.take([position])
 
 
 def _too_open(run: RunReader, ranked: int, free: list[int]) -> str:
@@ -162,7 +177,6 @@ def recommend_tables(
     count, listed = count or UnknownLabels(), UnknownLabels()
     queries = find_queries(run, ranked, options.fix, for_, options.unknown, count)
     positions, names = find_candidates(run, ranked, candidates, options.unknown, listed)
-    count.merge(listed)
     entries = entries_of(run, options.dataset)
     ranker: Thompson | Shortlisting = Thompson(run, ranked, positions, options.seed)
     if (score := options.score or usual_score(run)) == "chance" != usual_score(run):
@@ -174,17 +188,23 @@ def recommend_tables(
     if run.manifest.is_point and score != "mean":
         log.warning("This run is a point estimate, so --score %s ranks by the mean.", score)
     step = queries_at_once(options.top, len(positions))
-    starts = range(0, max(len(queries.at), 1), step)
-    blocks = (queries.at[start : start + step] for start in starts)
-    found = map_in_order(client, partial(_lists, ranker, entries, options.top), blocks)
-    for start, picks in zip(starts, found, strict=True):
+    waiting: deque[pa.Table] = deque()
+
+    def blocks() -> Iterator[Array]:
+        for own in queries:
+            for start in range(0, max(len(own.at), 1), step):
+                waiting.append(own.labels[start : start + step])
+                yield own.at[start : start + step]
+
+    for picks in map_in_order(client, partial(_lists, ranker, entries, options.top), blocks()):
         query, place = np.nonzero(picks.score > -np.inf)
         labels = names.take(picks.candidate[query, place])
-        table = queries.labels.take(start + query).append_column(run.mode_names[ranked], labels)
+        table = waiting.popleft().take(query).append_column(run.mode_names[ranked], labels)
         table = table.append_column("position", pa.array(place + 1))
         yield table.append_column(
             "score", pa.array(picks.score[query, place].clip(*bounds_of(run)))
         )
+    count.merge(listed)
 
 
 def _lists(ranker: Thompson | Shortlisting, entries: RunEntries, top: int, queries: Array) -> Picks:

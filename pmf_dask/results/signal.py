@@ -37,7 +37,8 @@ def trained_positions(run: RunReader, index: Array) -> Array:
     if run.manifest.absent == "missing":
         for mode, name in enumerate(run.mode_names):
             if not (has_side(run, mode) or is_time(run, mode)):
-                index[run.array(f"{FACTORS}/{name}_degree")[index[:, mode]] == 0, mode] = -1
+                degree = run.array_at(f"{FACTORS}/{name}_degree", index[:, mode].clip(0))
+                index[degree == 0, mode] = -1
     return index
 
 

@@ -141,10 +141,26 @@ def _overlaps(wanted: range, step: int) -> Iterator[tuple[int, slice, slice]]:
         yield edge // step, inside, slice(low - wanted.start, high - wanted.start)
 
 
+class _Checksum:
+    """Of an array that comes in parts."""
+
+    def __init__(self) -> None:
+        self._digest, self._separator = xxhash.xxh3_64(), ""
+
+    def add(self, part: NDArray[Any]) -> _Checksum:
+        if part.dtype.kind in "OTU":
+            self._digest.update((self._separator + "\0".join(part.ravel().tolist())).encode())
+            self._separator = "\0"
+        else:
+            self._digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        return self
+
+    def __str__(self) -> str:
+        return self._digest.hexdigest()
+
+
 def checksum(array: NDArray[Any]) -> str:
-    if array.dtype.kind in "OTU":
-        return xxhash.xxh3_64_hexdigest("\0".join(array.ravel().tolist()).encode())
-    return xxhash.xxh3_64(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
+    return str(_Checksum().add(array))
 
 
 def damaged(store: Store, path: str, problem: object) -> StoreError:
@@ -244,6 +260,22 @@ def write_array(store: Store, path: str, values: NDArray[Any], **options: Any) -
     return checksum(values)
 
 
+def write_parts(
+    store: Store, path: str, size: int, parts: Iterable[NDArray[Any]], **options: Any
+) -> str:
+    """The same for a long array of one dimension, of which it holds only a part at a time."""
+    array, found, start, waiting = None, _Checksum(), 0, None
+    for part in parts:
+        array = array or create_array(store, path, (size,), part.dtype, **options)
+        waiting = part if waiting is None else np.concatenate([waiting, part])
+        if ready := len(waiting) - len(waiting) % array.chunks[0] * (start + len(waiting) < size):
+            array[slice(start, start + ready),] = waiting[:ready]
+            found.add(waiting[:ready])
+            start, waiting = start + ready, waiting[ready:]
+    assert start == size
+    return str(found)
+
+
 def copy_array(source: Store, target: Store, path: str) -> None:
     """Object by object. Its checksums go with it, so damage still shows when the copy is read."""
     array = open_array(source, path)
@@ -253,6 +285,31 @@ def copy_array(source: Store, target: Store, path: str) -> None:
 
 def read_array(store: Store, path: str, expected: str) -> NDArray[Any]:
     return read_part(store, path, open_array(store, path), ..., expected)
+
+
+def read_parts(store: Store, path: str, expected: str) -> Iterator[NDArray[Any]]:
+    """An array of one dimension, chunk by chunk. Each has its own check, and the end has one."""
+    array, found = open_array(store, path), _Checksum()
+    if array.shape[0] <= array.chunks[0]:
+        yield read_part(store, path, array, ..., expected)
+        return
+    for key, inside, _ in array.touched(array.extent(...)[0]):
+        found.add(part := array.chunk(key)[inside])
+        yield part
+    if str(found) != expected:
+        raise damaged(store, path, "it fails its checksum")
+
+
+def read_at(store: Store, path: str, expected: str, positions: NDArray[Any]) -> NDArray[Any]:
+    """Of an array of one dimension. If it is long, only the chunks that have these are read."""
+    array = open_array(store, path)
+    if array.shape[0] <= (step := array.chunks[0]):
+        return read_part(store, path, array, ..., expected)[positions]
+    values, (numbers, within) = np.empty(len(positions), array.dtype), np.divmod(positions, step)
+    for number in np.unique(numbers).tolist():
+        ((key, _, _),) = array.touched([range(number * step, number * step + 1)])
+        values[numbers == number] = array.chunk(key)[within[numbers == number]]
+    return values
 
 
 def read_part(

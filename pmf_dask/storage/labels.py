@@ -6,9 +6,11 @@ import contextlib
 import math
 import re
 import unicodedata
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +18,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pmf_dask.errors import InputError
-from pmf_dask.storage.arrays import read_array, write_array
+from pmf_dask.storage.arrays import read_array, read_at, read_parts, write_array, write_parts
 from pmf_dask.storage.manifest import Record
 from pmf_dask.storage.store import Store
 
+MOST_HELD = 2**22  # of one mode, by one task
 _TIME_TYPES = (
     pa.date32(),
     *(pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("us", "ns")),
@@ -64,6 +67,13 @@ class Labels:
     def values(self) -> pa.Array:
         return self._values
 
+    def parts(self) -> Iterator[pa.Array]:
+        """The values, a few at a time."""
+        yield self._values
+
+    def take(self, positions: NDArray[Any] | Sequence[int]) -> pa.Array:
+        return self._values.take(positions)
+
     def positions(self, column: pa.Array | pa.ChunkedArray) -> NDArray[np.int32]:
         """The position of each label in `column`, or -1 where the mode lacks it."""
         column = one_array(column)
@@ -91,8 +101,7 @@ class Labels:
 
     def _find(self, labels: pa.Array) -> pa.Array:
         """Its own spelling comes first, since a stored mode may have both `1` and `1.0`."""
-        is_decimal = pa.types.is_decimal(labels.type)
-        text = labels.cast(pa.string()) if is_decimal else label_text(labels)
+        text = _as_typed(labels)
         found = pc.index_in(text, value_set=self._text)
         if not found.null_count:
             return found
@@ -119,12 +128,51 @@ class Labels:
         return label_key(self._values)
 
 
+class StreamedLabels(Labels):
+    """Text, and too much of it to hold: each question is answered by reading it in parts."""
+
+    def __init__(self, store: Store, path: str, info: ModeInfo) -> None:
+        super().__init__(pa.array([], _arrow_type(info.label_type)))
+        self._stored, self._size = (store, path, info.checksum), info.size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def values(self) -> pa.Array:
+        return pa.concat_arrays(list(self.parts()))
+
+    def parts(self) -> Iterator[pa.Array]:
+        return (pa.array(own.tolist(), self._values.type) for own in read_parts(*self._stored))
+
+    def take(self, positions: NDArray[Any] | Sequence[int]) -> pa.Array:
+        return pa.array(read_at(*self._stored, np.asarray(positions)).tolist(), self._values.type)
+
+    def _find(self, labels: pa.Array) -> pa.Array:
+        spellings = _as_typed(labels).dictionary_encode(), label_key(labels).dictionary_encode()
+        found, start = [np.full(len(own.dictionary), -1, np.int32) for own in spellings], 0
+        for part in self.parts():
+            for spell, asked, own in zip((label_text, label_key), spellings, found, strict=True):
+                at = pc.index_in(spell(part), value_set=asked.dictionary).fill_null(-1).to_numpy()
+                rows = np.flatnonzero(at >= 0)[::-1]
+                rows = rows[own[at[rows]] < 0]
+                own[at[rows]] = start + rows
+            start += len(part)
+        exact, alike = (
+            pa.array(f, mask=f < 0).take(s.indices) for f, s in zip(found, spellings, strict=True)
+        )
+        return pc.coalesce(exact, alike)
+
+
 def with_others(own: Labels, others: pa.Array) -> pa.Array:
     """A mode's labels and then some others, as the mode's type if they can be, or else as text."""
     others = own.as_given(label_text(others)) if len(others) else own.values()[:0]
     if others.type != own.values().type:
         return pa.concat_arrays([label_text(own.values()), label_text(others)])
     return pa.concat_arrays([own.values(), others])
+
+
+def _as_typed(labels: pa.Array) -> pa.Array:
+    return labels.cast(pa.string()) if pa.types.is_decimal(labels.type) else label_text(labels)
 
 
 def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -212,11 +260,9 @@ def write_labels(store: Store, path: str, labels: Labels, dimension: str) -> str
 
 def copy_labels(source: Store, origin: str, info: ModeInfo, target: Store, path: str) -> str:
     """The same from stored labels. Not through Arrow, which would first import pandas."""
-    array, attributes = (
-        read_array(source, origin, info.checksum),
-        _attributes(_arrow_type(info.label_type)),
-    )
-    return write_array(target, path, array, dimensions=[info.name], attributes=attributes)
+    parts, kind = read_parts(source, origin, info.checksum), _arrow_type(info.label_type)
+    options = {"dimensions": [info.name], "attributes": _attributes(kind)}
+    return write_parts(target, path, info.size, parts, **options)
 
 
 def _attributes(kind: pa.DataType) -> dict[str, str]:
@@ -227,8 +273,10 @@ def _attributes(kind: pa.DataType) -> dict[str, str]:
 
 
 def read_labels(store: Store, path: str, info: ModeInfo) -> Labels:
-    array = read_array(store, path, info.checksum)
     kind = _arrow_type(info.label_type)
+    if is_text(kind) and info.size > MOST_HELD:
+        return StreamedLabels(store, path, info)
+    array = read_array(store, path, info.checksum)
     if is_text(kind):
         return Labels(pa.array(array.tolist(), kind))
     numbers = array.astype(np.int32) if pa.types.is_date(kind) else array

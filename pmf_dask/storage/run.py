@@ -19,6 +19,7 @@ from pmf_dask.storage.arrays import (
     StoredArray,
     open_array,
     read_array,
+    read_at,
     read_part,
     write_group,
     write_root,
@@ -214,6 +215,11 @@ class RunReader:
     def array(self, path: str) -> NDArray[Any]:
         """An array that was stored whole."""
         return read_array(self.store, path := self._stored(path), self.manifest.checksums[path])
+
+    def array_at(self, path: str, positions: NDArray[Any]) -> NDArray[Any]:
+        """Of such an array of one dimension."""
+        path = self._stored(path)
+        return read_at(self.store, path, self.manifest.checksums[path], positions)
 
     def rows(
         self, path: str, positions: NDArray[Any], draws: tuple[int, int] | None = None

@@ -11,7 +11,7 @@ import re
 import secrets
 import shutil
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -46,7 +46,7 @@ _SMALL_BYTES = 2**16
 _PART_BYTES = 5 * 2**20  # the least that S3 and GCS take
 _MOST_PARTS = 10_000  # and the most
 _PARTS_AT_ONCE = 4
-_DELETES_AT_ONCE = 10
+_REQUESTS_AT_ONCE = 10
 # obstore stops reading these from the environment once it is given any option of its client.
 _CLIENT_OPTIONS = (
     *("allow_http", "allow_invalid_certificates", "connect_timeout", "default_content_type"),
@@ -180,6 +180,21 @@ class Store:
                 with open(path, "rb", buffering=0) as file:
                     return memoryview(file.read())
         return None
+
+    def get_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[memoryview | None]:
+        """Each is a key, a start and a stop. None stands for an object that is not there."""
+
+        def read(key: str, start: int, stop: int) -> memoryview | None:
+            with contextlib.suppress(FileNotFoundError, NotFoundError):
+                if not self.is_local:
+                    return memoryview(obstore.get_range(self.objects(), key, start=start, end=stop))
+                with open(os.path.join(self.url, key), "rb", buffering=0) as file:
+                    file.seek(start)
+                    return memoryview(file.read(stop - start))
+            return None
+
+        with self.access(), ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list((map if self.is_local else pool.map)(lambda own: read(*own), ranges))
 
     def modified(self, key: str) -> float | None:
         """When the object was written, in seconds since 1970, or None if there is none."""
@@ -334,7 +349,7 @@ def part_bytes(size: int) -> int:
 def delete_all(objects: ObjectStore, keys: list[str]) -> None:
     """GCS and Azure answer an absent key with an error, at which obstore drops the other keys."""
     if not _delete(objects, keys) and len(keys) > 1:
-        with ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             list(pool.map(partial(_delete, objects), ([key] for key in keys)))
 
 

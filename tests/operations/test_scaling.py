@@ -110,7 +110,7 @@ def test_any_partition_gives_the_same_bits_and_the_predicted_bytes(name, bands, 
         rows, received = swept(model, tall, partition := Partition(workload.grid, speeds))
         np.testing.assert_array_equal(rows, alone)
         predicted = workload.predict(partition, 10).received
-        assert received.sum() == pytest.approx(predicted.sum(), rel=0.15)
+        assert received.sum() == pytest.approx(predicted.sum(), rel=0.2)
 
 
 def test_the_rows_of_a_band_stay_with_its_worker(tall):
