@@ -35,6 +35,7 @@ reference: install
 
 install: $(UV)
 	UV_PROJECT_ENVIRONMENT=.venv $(UV) sync --locked --quiet
+	$(BIN)/python -m compileall -q pmf_dask flows
 
 # The S3 and SQL servers that the slow tests start, and the checker of the Compose file.
 tools: .tools/bin/initdb

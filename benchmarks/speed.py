@@ -1,4 +1,4 @@
-"""Seconds per sweep: beside the peers, on more threads and workers, of Tucker, and at scale."""
+"""Seconds per sweep: beside the peers, on more threads and workers, and of Tucker."""
 
 from __future__ import annotations
 
@@ -104,16 +104,8 @@ def networks(bench: Bench) -> None:
             print_row(model, rank, gibbs, vb, f"{vb / gibbs:.1f}")
 
 
-def large(bench: Bench) -> None:
-    print_head("Fit", "Seconds", "A worker's peak MB")
-    for flags in (GIBBS, VBMF):
-        if bench.wants(f"large ratings 100m {flags}"):
-            run = sweep(bench, "ratings 100m", 32, 40, f"{flags} {WORKER} --workers 2")
-            print_row(run["model"], run["seconds_per_sweep"], run["peak_mb"])
-
-
 if __name__ == "__main__":
     bench = Bench.from_arguments(__doc__)
-    for table in (beside_peers, on_threads, networks, two_workers_against_one, large):
+    for table in (beside_peers, on_threads, networks, two_workers_against_one):
         table(bench)
         print()

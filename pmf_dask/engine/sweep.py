@@ -152,7 +152,7 @@ class Sweeper:
         for turn, own in one_behind(computed) if bands > 1 else computed:
             for sender in own.senders:
                 for head, nodes in comm.receive(sender, channel, turn).items():
-                    self.received_bytes += _bytes_of(nodes)
+                    self.received_bytes += sum(np.asarray(a).nbytes for a in _leaves(nodes, []))
                     add(head, nodes)
             for head in filter(unsolved.__contains__, own.heads):
                 sums = update.from_pieces(rows, spans[head], unsolved.pop(head).total)
@@ -205,22 +205,24 @@ class Sweeper:
         return {key: changed[key] if key in changed else before[key] for key in keys}
 
 
-def _bytes_of(value: Any) -> int:
-    return (
-        sum(map(_bytes_of, value.values())) if isinstance(value, dict) else np.asarray(value).nbytes
-    )
-
-
 def _describe(place: tuple[int, ...]) -> str:
     return f"Sweep {place[2]} of chain {place[1]}"
 
 
 def _require_finite(values: dict[str, Any], place: tuple[int, ...]) -> None:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            _require_finite(value, place)
-        elif isinstance(value, list | tuple):
-            for part in value:
-                _require_finite({name: part}, place)
-        elif not (value - value == 0 if isinstance(value, float) else np.isfinite(value).all()):
-            raise NotFiniteError(f"{_describe(place)} gave a value that is not finite ({name})")
+    def is_finite(value: Any) -> bool:
+        leaves = _leaves(value, [0.0])
+        return bool(np.isfinite(np.concatenate(leaves, axis=None)).all())
+
+    if not is_finite(values):
+        name = next(name for name, value in values.items() if not is_finite(value))
+        raise NotFiniteError(f"{_describe(place)} gave a value that is not finite ({name})")
+
+
+def _leaves(value: Any, found: list[Any]) -> list[Any]:
+    for own in value.values() if isinstance(value, dict) else [value]:
+        if isinstance(own, dict | list | tuple):
+            _leaves(own if isinstance(own, dict) else dict(enumerate(own)), found)
+        else:
+            found.append(own)
+    return found
