@@ -13,7 +13,7 @@ import pandas as pd
 
 from benchmarks.bench import Bench, print_head, print_row
 
-TO_ACCURACY = "--model bpmf --chains 1 --sweeps 80"
+TO_ACCURACY = "--model bpmf --chains 1 --sweeps 56 --warmup 14"
 HUNDRED_DRAWS = "--model bpmf --chains 1 --sweeps 101 --warmup 1 --validation 0"
 
 

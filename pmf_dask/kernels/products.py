@@ -6,7 +6,7 @@ import numpy as np
 
 from pmf_dask.kernels.jit import kernel
 from pmf_dask.kernels.layout import LANES, Array
-from pmf_dask.kernels.vectors import like, load, peek, prefetch, store
+from pmf_dask.kernels.vectors import like, load, peek, prefetch, repeat, store
 
 _AHEAD = 12
 
@@ -23,6 +23,41 @@ def pattern_transposed_times(indptr: Array, index: Array, dense: Array, columns:
     out = np.zeros((columns, dense.shape[1]), dense.dtype)
     _scatter(indptr, index, dense, out)
     return out
+
+
+def product_sums(
+    indptr: Array, weight: Array, vectors: Array, left: Array, matrices: Array, right: Array
+) -> Array:
+    """Each row's Σ weight · vectors[left] @ matrices[right], which have padded lines."""
+    out = np.zeros((len(indptr) - 1, matrices.shape[2]), matrices.dtype)
+    _add_products(indptr, weight, vectors, left, matrices, right, out)
+    return out
+
+
+@kernel
+def _add_products(
+    indptr: Array,
+    weight: Array,
+    vectors: Array,
+    left: Array,
+    matrices: Array,
+    right: Array,
+    out: Array,
+) -> None:
+    """The vectors have an even length."""
+    _, length, width = matrices.shape
+    for row in range(len(out)):
+        for entry in range(peek(indptr, row), peek(indptr, row + 1)):
+            u, m = peek(left, entry) * length, peek(right, entry) * length * width
+            ahead = peek(right, min(entry + 2, len(right) - 1)) * length * width
+            for q in range(0, width, LANES):
+                a = b = like(out, 0.0)
+                for k in range(0, length, 2):
+                    prefetch(matrices, ahead + q * length + k * LANES)
+                    a += repeat(vectors, u + k) * load(matrices, m + k * width + q)
+                    b += repeat(vectors, u + k + 1) * load(matrices, m + (k + 1) * width + q)
+                term = repeat(weight, entry) * (a + b)
+                store(out, row * width + q, load(out, row * width + q) + term)
 
 
 @kernel

@@ -41,7 +41,8 @@ def _zarr() -> Any:
 def _template(dtype: np.dtype[Any], shuffle: Shuffle) -> Any:
     """The metadata of a Zarr array with our codecs. Other arrays differ from it only in shape."""
     zarr = _zarr()
-    blosc = [zarr.codecs.BloscCodec(cname="zstd", clevel=1, shuffle=shuffle)] if shuffle else []
+    level = 2 if shuffle == "bitshuffle" else 1  # for rounded draws, smaller and no slower
+    blosc = [zarr.codecs.BloscCodec(cname="zstd", clevel=level, shuffle=shuffle)] if shuffle else []
     return zarr.create_array(
         {},
         shape=(1,),

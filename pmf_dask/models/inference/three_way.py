@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmf_dask.kernels.layout import Array, Entries, tile, tiled_size, untile
+from pmf_dask.kernels.layout import LANES, Array, Entries, tile, tiled_size, untile
+from pmf_dask.kernels.products import product_sums
 from pmf_dask.kernels.row_kernel import record_size, squares_place
 from pmf_dask.models.entries import row_totals
 from pmf_dask.models.inference.lift import AsMatrix, GaussianLift, lifted, portions
@@ -42,7 +43,7 @@ class _Moments(NamedTuple):
     """Of the rows that a block refers to in one mode."""
 
     triangles: Array  # (rows, 2, triangle): their side of each of the two terms
-    squares: Array  # (rows, width): ⟨u²⟩
+    squares: Array  # (rows, 1, width): ⟨u²⟩
     lines: Array  # for each entry, its row here
 
 
@@ -83,6 +84,10 @@ class ThreeWayUpdate:
         return (of_c @ np.tensordot(of_b, whole, 1)).astype(lift.model.numerics.dtype)
 
     @cached_property
+    def _padded_map(self) -> Array:
+        return np.pad(self._linear_map, [(0, 0), (0, 0), (0, -self._linear_map.shape[2] % LANES)])
+
+    @cached_property
     def _wide(self) -> int | None:
         """Which of u and v takes the map first, if either."""
         shape = self._linear_map.shape
@@ -94,13 +99,15 @@ class ThreeWayUpdate:
         for is_second, (at, width) in enumerate(zip(entries.others.T, self._widths, strict=True)):
             used, (upper, _) = np.zeros(len(rows["mean"]), bool), triangle_places(width)
             used[at] = True
-            mean, covariance = rows["mean"][used, :width], untile(rows["spread"][used], width)
-            outer, spread = mean[:, upper[0]] * mean[:, upper[1]], covariance[:, *upper]
+            places = untile(np.arange(rows["spread"].shape[1])[None], width)[0]
+            mean, tiled = rows["mean"][used, :width], rows["spread"][used]
+            outer = mean.take(upper[0], 1) * mean.take(upper[1], 1)
+            spread = tiled.take(places[*upper], 1)
             sides = (outer + spread, spread) if is_second else (spread, outer)
             triangles = np.ascontiguousarray(np.stack(sides, 1))  # or `take` would copy it whole
             if is_second == self._wide:
-                triangles = np.tensordot(triangles, self._linear_map, (2, is_second))
-            squares = np.ascontiguousarray(mean**2 + np.einsum("nkk->nk", covariance))
+                triangles = np.tensordot(triangles, self._padded_map, (2, is_second))
+            squares = (mean**2 + tiled.take(places.diagonal(), 1))[:, None]
             found.append(_Moments(triangles, squares, (np.cumsum(used) - 1)[at]))
         return found
 
@@ -126,23 +133,30 @@ class ThreeWayUpdate:
 
     def _covariances(self, indptr: Array, d: Array, u: _Moments, v: _Moments) -> Array:
         """Each row's Σ d Cov h."""
-        (b, c), count, is_even = self._widths, len(indptr) - 1, bool((d == 1).all())
-        linear, wide, variance = self._linear_map, self._wide, self.lift.params.get(CORE_VARIANCE)
-        sums = np.zeros((count, *(linear.shape[:2] if wide is None else linear.shape[2:])), d.dtype)
-        squares, pair = np.zeros((count, b, c), d.dtype), (v, u) if wide == 0 else (u, v)
-        for row, (start, stop) in enumerate(pairwise(indptr.tolist())):
-            for first in range(start, stop, _ENTRIES_AT_ONCE):
-                at = slice(first, min(first + _ENTRIES_AT_ONCE, stop))
-                left, right = (own.triangles.take(own.lines[at], 0) for own in pair)
-                left = left if is_even else left * d[at, None, None]
-                left = left.reshape(2 * len(left), -1).T if wide is None else left.ravel()
-                sums[row] += left @ right.reshape(-1, right.shape[-1])
-                if variance is not None:
-                    left, right = (own.squares.take(own.lines[at], 0) for own in (u, v))
-                    squares[row] += (left.T * d[at]) @ right
-        triangles = np.tensordot(sums, linear, 2) if wide is None else sums
+        wide, variance = self._wide, self.lift.params.get(CORE_VARIANCE)
+        if wide is None:
+            sums = _outer_sums(indptr, d, u.triangles, u.lines, v.triangles, v.lines)
+            triangles = np.tensordot(sums, self._linear_map, 2)
+        else:
+            short, mapped = (u, v) if wide else (v, u)
+            vectors = short.triangles.reshape(len(short.triangles), -1)
+            matrices = mapped.triangles.reshape(len(mapped.triangles), vectors.shape[1], -1)
+            triangles = product_sums(indptr, d, vectors, short.lines, matrices, mapped.lines)
         covariances = triangles.take(triangle_places(self.update.kernel.problem.rank)[1], 1)
         if variance is not None:
-            by_pair = np.moveaxis(variance, self.lift.mode, -1).reshape(b * c, -1)
-            np.einsum("nkk->nk", covariances)[:] += squares.reshape(count, -1) @ by_pair
+            squares = _outer_sums(indptr, d, u.squares, u.lines, v.squares, v.lines)
+            by_pair = np.moveaxis(variance, self.lift.mode, -1).reshape(squares[0].size, -1)
+            np.einsum("nkk->nk", covariances)[:] += squares.reshape(len(squares), -1) @ by_pair
         return covariances
+
+
+def _outer_sums(indptr: Array, d: Array, us: Array, left: Array, vs: Array, right: Array) -> Array:
+    """Each row's Σ d us[left]ᵀ vs[right]."""
+    sums, is_even = np.zeros((len(indptr) - 1, us.shape[2], vs.shape[2]), d.dtype), (d == 1).all()
+    for row, (start, stop) in enumerate(pairwise(indptr.tolist())):
+        for first in range(start, stop, _ENTRIES_AT_ONCE):
+            at = slice(first, min(first + _ENTRIES_AT_ONCE, stop))
+            u, v = us.take(left[at], 0), vs.take(right[at], 0)
+            u = u if is_even else u * d[at, None, None]
+            sums[row] += u.reshape(-1, u.shape[2]).T @ v.reshape(-1, v.shape[2])
+    return sums
