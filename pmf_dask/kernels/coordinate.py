@@ -26,6 +26,8 @@ from pmf_dask.kernels.truncated import SPACE, standard_normal
 
 MAX_SIGNAL_TO_NOISE = 10.0  # of an entry's variances under the prior
 BUFFER_BYTES = 2**25  # for each thread. A row that needs more gets the joint draw
+# Up to this rank the joint draw is faster than passes over a buffer that has left the caches.
+CACHED_BYTES, _CHEAP_RANK = 2**22, 48
 _ROWS_AT_ONCE = 512  # so that their coordinates stay in the second-level cache
 _LINES_AT_ONCE = 4096
 
@@ -114,7 +116,9 @@ class CoordinateKernel(CholeskyKernel):
             ridges, of_offsets = self._ridges(entries, table)
             priors = priors._replace(ridges=ridges)
         totals, most = np.zeros((len(counts), 4)), int(counts.max(initial=0))
-        longest = min(most, BUFFER_BYTES // (width * dtype.itemsize))
+        may_be_joint = row_weights is None and levels is None and given.rank <= _CHEAP_RANK
+        room = CACHED_BYTES if may_be_joint else BUFFER_BYTES
+        longest = min(most, room // (width * dtype.itemsize))
         scratch = _window(threading.get_ident(), given.unknowns, given.draw, width, dtype)
         group = _group(longest, width, dtype)
         block = entries, first, position, table

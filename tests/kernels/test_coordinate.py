@@ -117,7 +117,7 @@ def test_the_basis_whitens_the_prior_and_makes_the_gram_diagonal():
 
 @pytest.mark.parametrize("method", ["gibbs", "vb"])
 def test_rows_too_long_for_the_buffer_get_the_joint_update(method, monkeypatch):
-    monkeypatch.setattr(coordinate, "BUFFER_BYTES", 1000)
+    monkeypatch.setattr(coordinate, "CACHED_BYTES", 1000)
     table, entries, kernel = block(5, True, method, True, True, False, "float64", [40, 300])
     assert_agree(kernel, NumpyKernel(kernel.problem), table, entries, 1e-10)
 
