@@ -62,7 +62,7 @@ def options_of(command: Any) -> list[Any]:
 
 def option_line(option: Any) -> str:
     flag = " ".join(filter(None, ["/".join(option.opts + option.secondary_opts), option.metavar]))
-    default = f" The default is {option.default}." if option.default else ""
+    default = f" Default: {option.default}." if option.default else ""
     return f"- `{flag}`: {option.help}{default}"
 
 
@@ -131,7 +131,7 @@ def setting_line(key: str) -> str:
     else:
         takers = takers_of(key)
     name = f"{key}={'|'.join(choices)}" if choices else key
-    default = "" if field.default is None else f" The default is {str(field.default).lower()}."
+    default = "" if field.default is None else f" Default: {str(field.default).lower()}."
     return f"- `{name}`: {field.description}{default} {takers}"
 
 

@@ -28,9 +28,9 @@ _PAYLOAD = 0.94  # of a link's bits, beside the headers of TCP, IP and Ethernet
 _FASTEST_LINK = 1.2e9  # bytes a second, which Dask's one thread for connections can move
 # Nanoseconds on the core that `Costs` are for.
 _MESSAGE, _STEP, _BLOCK = 0.4e6, 1.0e6, 0.15e6
-_BYTE_MOVED, _BYTE_STREAMED, _BYTE_FAR = 0.6, 0.5, 0.06
-_CACHE_BYTES = 32 * 10**6  # an entry that refers to more rows than this waits for memory
-_USUAL_THREADS, _USUAL_SECONDS = 8, 0.25  # of the workers, and of a sweep, on a large cluster
+_BYTE_MOVED, _BYTE_STREAMED, _BYTE_FAR = 0.6, 0.5, 0.16
+_CACHE_BYTES = 12 * 10**6  # an entry that refers to more rows than this waits for memory
+_USUAL_THREADS, _USUAL_SECONDS = 8, 1.0  # of the workers, and of a sweep, on a large cluster
 
 
 class Prediction(NamedTuple):
