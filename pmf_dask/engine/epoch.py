@@ -106,7 +106,7 @@ def run_epoch(group: str, epoch: Epoch) -> EpochPart:
         runner = _ChainRunner(epoch, sweeper, pool, state)
         loading = startup = time.perf_counter() - began
         chains = {}
-        for chain, start in epoch.starts.items():
+        for chain, start in sorted(epoch.starts.items(), key=lambda own: not runner.holds(own[1])):
             began = time.perf_counter() - compiling.seconds
             params = runner.start(chain) if start is None else runner.restore(start)
             took = time.perf_counter() - compiling.seconds - began
@@ -157,12 +157,13 @@ class _ChainRunner:
         self.shard, self.problem = sweeper.shard, state.assignment.problem
         self.out = self.problem.out
         self.leads = self.shard.member == LEADER
-        self.rows: Rows = self.shard.zeroed_rows()
+        self.rows: Rows = state.rows or self.shard.zeroed_rows()
+        state.rows = self.rows
         self.checkpoint_seconds = self.received_per_sweep = 0.0
 
     def advance(self, chain: int, params: Globals) -> ChainPart:
         model, seed, part = self.problem.model, self.problem.seed, ChainPart()
-        traces, received = [], self.sweeper.received_bytes
+        traces, received, self.state.saved = [], self.sweeper.received_bytes, None
         for sweep in self.epoch.sweeps:
             params = self.sweeper.run(model.sweep(sweep), self.rows, params, (seed, chain, sweep))
             part.sweep, part.finished = sweep, model.finished(params)
@@ -177,6 +178,7 @@ class _ChainRunner:
         self.received_per_sweep = (self.sweeper.received_bytes - received) / swept
         began = time.perf_counter()
         self._save(chain, params, part)
+        self.state.saved = self._key(chain, part.sweep, "shared")
         if self.leads:
             columns = {name: np.array([line[name] for line in traces]) for name in traces[0]}
             part.trace = write_packet(self.out, self._key(chain, part.sweep, "trace"), columns)
@@ -195,16 +197,20 @@ class _ChainRunner:
         # A last number keeps these steps' random numbers apart from those of the start.
         return self.sweeper.run(steps, self.rows, params, (problem.seed, chain, 0, 1))
 
+    def holds(self, snapshot: Snapshot | None) -> bool:
+        """The members agree, since all of them wrote that snapshot, and none has swept since."""
+        return snapshot is not None and snapshot.shared.key == self.state.saved
+
     def restore(self, snapshot: Snapshot) -> Globals:
         def read(mode: int, chunk: range) -> None:
             place = self.shard.span(mode, chunk.start, chunk.stop).in_table
             for name, lines in read_rows(self.out, snapshot, mode, chunk).items():
                 self.rows[name][place] = lines
 
-        self._for_own_chunks(read)
-        params = read_packet(self.out, snapshot.shared)
-        self.sweeper.send_rows(self.rows)
-        return params
+        if not self.holds(snapshot):
+            self._for_own_chunks(read)
+            self.sweeper.send_rows(self.rows)
+        return read_packet(self.out, snapshot.shared)
 
     def _save(self, chain: int, params: Globals, part: ChainPart) -> None:
         def write(mode: int, chunk: range) -> RowPacket:

@@ -31,7 +31,7 @@ from pmf_dask.engine.tasks import PROCESS_BYTES
 from pmf_dask.engine.warm_start import WarmStart
 from pmf_dask.engine.watch import RetryableError
 from pmf_dask.kernels.layout import Array
-from pmf_dask.models.protocol import Model
+from pmf_dask.models.protocol import Model, Rows
 from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.store import Store
 
@@ -84,6 +84,8 @@ class WorkerState:
     worker: Worker
     mailbox: Mailbox = field(default_factory=Mailbox)
     shard: Shard | None = None
+    rows: Rows | None = None  # the shard's table
+    saved: str | None = None  # the key of the global values of the snapshot that it equals
     epoch: str | None = None  # the one that is running
     progress: tuple[int, dict[str, float]] = (0, {})  # sweeps of that epoch, and the last trace
     is_closed: bool = False
@@ -172,7 +174,7 @@ def _close(worker: Worker, group: str) -> None:
         time.sleep(0.02)
     if state.shard:
         state.shard.close()
-    state.shard = None
+    state.shard = state.rows = None
     _STATES.pop((worker.id, group), None)
     if was_running:
         gc.collect()  # the traceback of the epoch that was stopped refers to its arrays

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pmf_dask as pmf
-from pmf_dask.engine import balance, rounds
+from pmf_dask.engine import balance, epoch, rounds
 from pmf_dask.engine.communication import Mailbox
 from pmf_dask.engine.cost import Workload
 from pmf_dask.engine.partition import Partition
@@ -170,3 +170,13 @@ def test_a_plan_follows_the_link_and_suggests_a_size(tall):
     assert slow["suggested"]["workers"] == 1
     with pytest.raises(pmf.InputError, match="--link is 0"):
         pmf.memory_plan(tall.store.url, link=0)
+
+
+def test_a_chain_keeps_its_rows_between_checkpoints(data, client, tmp_path, monkeypatch):
+    options = {"model": "bpmf", "rank": 2, "sweeps": 4, "chains": 1, "validation": 0}
+    monkeypatch.setattr("pmf_dask.engine.driver.Driver._next_length", lambda *_: 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(epoch._ChainRunner, "holds", lambda *_: False)
+        expected = bits(pmf.fit(data, tmp_path / "read", client=client, **options))
+    monkeypatch.delattr(epoch, "read_rows")
+    assert bits(pmf.fit(data, tmp_path / "kept", client=client, **options)) == expected
