@@ -18,7 +18,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pmf_dask.errors import InputError
-from pmf_dask.storage.arrays import read_array, read_at, read_parts, write_array, write_parts
+from pmf_dask.storage.arrays import (
+    open_array,
+    read_array,
+    read_at,
+    read_parts,
+    write_array,
+    write_parts,
+)
 from pmf_dask.storage.manifest import Record
 from pmf_dask.storage.store import Store
 
@@ -262,7 +269,8 @@ def copy_labels(source: Store, origin: str, info: ModeInfo, target: Store, path:
     """The same from stored labels. Not through Arrow, which would first import pandas."""
     parts, kind = read_parts(source, origin, info.checksum), _arrow_type(info.label_type)
     options = {"dimensions": [info.name], "attributes": _attributes(kind)}
-    return write_parts(target, path, info.size, parts, **options)
+    size = open_array(source, origin).shape[0]  # a forecast's trial has fewer rows than labels
+    return write_parts(target, path, size, parts, **options)
 
 
 def _attributes(kind: pa.DataType) -> dict[str, str]:

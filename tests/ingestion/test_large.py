@@ -73,7 +73,9 @@ def test_labels_in_ranges_and_two_shuffles_give_the_same_data_set(
     assert bits(tmp_path / "ranges") == bits(tmp_path / "whole")
 
 
-def test_streamed_labels_serve_a_fit_its_predictions_and_its_lists(small_limits, client, tmp_path):
+def test_streamed_labels_serve_a_fit_its_predictions_and_its_lists(
+    small_limits, client, tmp_path, monkeypatch
+):
     source = write_files(tmp_path / "in", SPELLINGS["text"])
     cells = pd.DataFrame({"user": [" u4", "ü599", "new", "u4", "u0"], "item": [1, 2, 3, 4, 5]})
 
@@ -84,6 +86,8 @@ def test_streamed_labels_serve_a_fit_its_predictions_and_its_lists(small_limits,
 
     expected = results("held")
     small_limits()
+    for name, value in {"BATCH_CELLS": 2, "_BATCH_ROWS": 300, "CHUNK_ROWS": 100}.items():
+        monkeypatch.setattr(f"pmf_dask.results.predict.{name}", value)  # two batches a window
     for found, wanted in zip(results("streamed"), expected, strict=True):
         pd.testing.assert_frame_equal(found, wanted)
     streamed = DatasetReader.open(tmp_path / "streamed-data").labels(0)
