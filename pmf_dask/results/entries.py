@@ -78,7 +78,7 @@ class RunEntries:
         own = self.positions[mode]
         if own is None:
             wanted = np.zeros(self.data.shape[mode], bool)
-            wanted[rows[rows >= 0]] = True
+            wanted[rows[(rows >= 0) & (rows < len(wanted))]] = True
         else:
             wanted = np.isin(own, rows)
         infos, parts = self.data.manifest.blocks[mode], []

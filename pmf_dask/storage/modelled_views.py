@@ -63,6 +63,15 @@ class ModelledViews(DatasetReader):
         manifest = whole.manifest.model_copy(update={"modes": infos, "blocks": blocks})
         return cls(whole.store, manifest, views, modes)
 
+    def degree(self, mode: int) -> NDArray[np.int64]:
+        pairs = zip(self.views, self.modes, strict=True)
+        axes = [(data, own.index(mode)) for data, own in pairs if mode in own]
+        each = [
+            data.degree(axis) if axis < len(data.shape) else data.degree(0).sum(keepdims=True)
+            for data, axis in axes
+        ]
+        return np.sum(each, axis=0)
+
     def view_block(self, view: int, mode: int, number: int) -> StoredBlock:
         data, own = self.views[view], self.modes[view].index(mode)
         if own == len(data.shape):
