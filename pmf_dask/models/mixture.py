@@ -380,12 +380,12 @@ class _Maximization:
         pairs = zip(self.updates, self.mixture.split(rows), strict=True)
         return self._expand(rows, span, [u.block(own, span, entries) for u, own in pairs])
 
-    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Array:
+    def piece(self, rows: Rows, span: Span, entries: NamedEntries) -> Sums:
         pairs = zip(self.updates, self.mixture.split(rows), strict=True)
-        return np.array([update.piece(own, span, entries) for update, own in pairs])
+        return by_cluster([update.piece(own, span, entries) for update, own in pairs])
 
-    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
-        each = zip(self.updates, self.mixture.split(rows), statistics, strict=True)
+    def from_pieces(self, rows: Rows, span: Span, statistics: Sums) -> Sums:
+        each = zip(self.updates, *map(self.mixture.split, (rows, statistics)), strict=True)
         return self._expand(rows, span, [u.from_pieces(own, span, line) for u, own, line in each])
 
     def _expand(self, rows: Rows, span: Span, solved: list[Sums]) -> Sums:

@@ -172,13 +172,13 @@ class _GivenUtilities:
         utilities, fit = self._drawn(rows, span, entries)
         return self.update.block(rows, span, utilities) | {_LOG_LIKELIHOOD.key: fit}
 
-    def piece(self, rows: Rows, span: Span, entries: Comparisons) -> Array:
+    def piece(self, rows: Rows, span: Span, entries: Comparisons) -> Sums:
         utilities, fit = self._drawn(rows, span, entries)
-        return np.append(self.update.piece(rows, span, utilities), fit)
+        return {"update": self.update.piece(rows, span, utilities), "fit": fit}
 
-    def from_pieces(self, rows: Rows, span: Span, statistics: Array) -> Sums:
-        own = statistics[:-1] if self.model.is_general else statistics[None, :-1]
-        return self.update.from_pieces(rows, span, own) | {_LOG_LIKELIHOOD.key: statistics[-1]}
+    def from_pieces(self, rows: Rows, span: Span, statistics: Sums) -> Sums:
+        sums = self.update.from_pieces(rows, span, statistics["update"])
+        return sums | {_LOG_LIKELIHOOD.key: statistics["fit"]}
 
     def _drawn(self, rows: Rows, span: Span, entries: Comparisons) -> tuple[Any, float]:
         """The utility of each entry's item in the second mode, and the log-likelihood."""

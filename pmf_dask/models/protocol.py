@@ -179,7 +179,7 @@ def add_sums(left: Any, right: Any) -> Any:
     """Of `Sums` or `Statistics`. Lists are joined, so they keep the order of the blocks."""
     if not isinstance(left, dict):
         return left + right
-    return {name: left[name] + right[name] for name in left}
+    return {name: add_sums(left[name], right[name]) for name in left}
 
 
 def keep_globals(params: Globals, sums: Sums, rng: np.random.Generator) -> Globals:

@@ -157,13 +157,11 @@ class RowUpdate:
     def piece(self, rows: Rows, span: Span, entries: CountEntries) -> Sums:
         own = self._own(rows, span)
         stats = self._accumulate(rows, own, self._old(own), span, entries)
-        if span.count > 1:  # a tile's travel
-            stats = stats._replace(counts=np.asarray(stats.counts, self.model.numerics.dtype))
-        return stats._asdict()
+        is_tile = span.count > 1  # of which many travel
+        return (_counted_in(self.model.numerics.dtype, stats) if is_tile else stats)._asdict()
 
     def from_pieces(self, rows: Rows, span: Span, statistics: Sums) -> Sums:
-        own, stats = self._own(rows, span), SufficientStats(**statistics)
-        stats = stats._replace(counts=np.asarray(stats.counts, np.float64))
+        own, stats = self._own(rows, span), _counted_in("float64", SufficientStats(**statistics))
         return self._solve(own, self._old(own), span, stats)
 
     def _chosen(self, span: Span) -> slice:
@@ -287,3 +285,9 @@ class RowUpdate:
             if np.ndim(inverse)
             else nothing,
         }
+
+
+def _counted_in(dtype: str, stats: SufficientStats) -> SufficientStats:
+    """A likelihood without counts has a plain 0 for them."""
+    is_array = isinstance(stats.counts, np.ndarray)
+    return stats._replace(counts=np.asarray(stats.counts, dtype)) if is_array else stats
