@@ -42,7 +42,6 @@ log = logging.getLogger(__name__)
 
 WORK_PER_CHECKPOINT = 30  # an epoch lasts at least this many times what its checkpoint costs
 MAX_FAILURES = 5  # without progress; a worker that runs out of memory does so every time
-_SCHEDULING_SECONDS = 0.02  # which an epoch's tasks take to reach their workers and to report
 _BATCH = 64  # packets that one task checks
 
 
@@ -225,7 +224,7 @@ class Driver:
         per_sweep = max(seconds - cost, seconds / 10) / sweeps
         # The least of a few, or one stall of the store would put the next checkpoint far off.
         self._costs.append(min(cost, seconds))
-        wanted = max(self._interval, WORK_PER_CHECKPOINT * (min(self._costs) + _SCHEDULING_SECONDS))
+        wanted = max(self._interval, WORK_PER_CHECKPOINT * min(self._costs))
         return max(1, int(wanted / per_sweep))
 
 

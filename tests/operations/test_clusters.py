@@ -209,7 +209,8 @@ def test_memory_stays_flat_over_two_thousand_sweeps(cluster, launch, data, tmp_p
         return [sum(p.memory_info().rss for p in [top, *top.children()]) for top in tops]
 
     options = ["--sweeps", 10**6, "--chains", 1, "--rank", 4, "--scheduler", cluster.address]
-    job, sizes = launch("fit", data, "--out", tmp_path / "run", *options), []
+    often = {"DASK_PMF_DASK__CHECKPOINT_INTERVAL": "1s"}  # Dask's scheduler logs every task
+    job, sizes = launch("fit", data, "--out", tmp_path / "run", *options, environment=often), []
     for sweep in (500, 2500):
         job.wait_for(lambda sweep=sweep: last_checkpoint(job.out) >= sweep, f"sweep {sweep}")
         sizes.append(resident())
