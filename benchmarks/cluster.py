@@ -121,8 +121,8 @@ def ten_billion(bench: Bench) -> None:
         like = Workload.of(make_plan(FitOptions(model=name), small).model, small)
         for shape in TEN_BILLION:
             workload = replace(like, grid=Grid([_even_blocks(size, 10**10) for size in shape]))
+            own = workload.in_bands(workload.usual_bands())
             for threads in (8, 16):
-                own = workload.in_bands(workload.usual_bands())
                 alone, (seconds, received) = own.on(1, threads).seconds, own.on(64, threads)
                 figures = seconds, received.max() / 1e6, f"{alone / 64 / seconds:.0%}"
                 print_row("{:,} x {:,}".format(*shape), name, threads, own.grid.bands, *figures)

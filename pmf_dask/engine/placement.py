@@ -77,9 +77,9 @@ class Planner:
         """The most such workers that stay efficient, or else the fewest that have room."""
         best: dict[str, Any] = {}
         most = min(_MOST_SUGGESTED, chains * max(map(len, self.data.blocks)))
-        alone = min(own.on(1, worker.threads).seconds for own in self.workload.banded())
+        banded = [replace(self, workload=own) for own in self.workload.banded()]
+        alone = min(own.workload.on(1, worker.threads).seconds for own in banded)
         for count in (2**power for power in range(most.bit_length())):
-            banded = (replace(self, workload=own) for own in self.workload.banded())
             each = {own.workload.grid.bands: own.place([worker] * count, chains) for own in banded}
             if seconds := {bands: own.seconds for bands, own in each.items() if own.has_room}:
                 bands = min(seconds, key=seconds.__getitem__)

@@ -29,7 +29,7 @@ def listed(data, absent):
     ]
 
 
-def test_a_small_array_has_each_modelled_cell_once_even_in_a_from_pieces(load):
+def test_a_small_array_has_each_modelled_cell_once_even_in_a_split_row(load):
     counts = np.random.default_rng(0).poisson([[2.0]] + [[0.05]] * 3, (4, 90))
     data = load(scipy.sparse.coo_array(counts), block_work=90)
     assert data.manifest.blocks[0][0].pieces > 1
