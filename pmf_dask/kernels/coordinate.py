@@ -28,6 +28,7 @@ MAX_SIGNAL_TO_NOISE = 10.0  # of an entry's variances under the prior
 BUFFER_BYTES = 2**25  # for each thread. A row that needs more gets the joint draw
 # Up to this rank the joint draw is faster than passes over a buffer that has left the caches.
 CACHED_BYTES, _CHEAP_RANK = 2**22, 48
+FAR_ROWS = 2**19  # of the other mode: more than any cache holds
 _ROWS_AT_ONCE = 512  # so that their coordinates stay in the second-level cache
 _LINES_AT_ONCE = 4096
 
@@ -41,6 +42,11 @@ def mixes_well(problem: RowProblem, gram: Array) -> bool:
     """Precise entries confine a short row to a thin slab, along which single steps would crawl."""
     signal_variance = np.trace(np.linalg.solve(problem.precision, gram))
     return bool(problem.noise_precision * max(signal_variance, 0.1) < MAX_SIGNAL_TO_NOISE)
+
+
+def joint_is_faster(rank: int, entries_of_a_row: float, other_rows: int) -> bool:
+    """It computes while it waits for rows that no cache holds, and coordinates do not."""
+    return rank <= 32 and entries_of_a_row >= 128 and other_rows >= FAR_ROWS
 
 
 class _Design:

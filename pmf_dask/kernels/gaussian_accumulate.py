@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,13 +11,14 @@ from pmf_dask.kernels.layout import LANES, SQUARE, Array, Entries
 from pmf_dask.kernels.row_kernel import Table
 from pmf_dask.kernels.vectors import like, load, peek, poke, prefetch, repeat, rolled, store, total
 from pmf_dask.kernels.wide import (
+    PANEL_LINES,
     across,
     down,
     lanes_of,
     line_numbers,
-    load_square,
+    load_panel,
     load_wide,
-    squares_at_once,
+    panels_at_once,
 )
 
 BATCH = 64  # entries gathered at a time, so that they stay in the first-level cache
@@ -25,7 +26,6 @@ FLUSH = 1024  # entries added in working precision before the sums move into flo
 AHEAD = 24  # entries between a prefetch and its use
 CACHE_LINE = 16  # four-byte values in a cache line
 
-Ahead = tuple[Table, Array, int, int]  # an index, the next place to prefetch, and work done since
 Batch = tuple[Array, Array, Array, int]  # h, d h and y / d as in `Gather`, and how many there are
 
 
@@ -202,59 +202,72 @@ def _weight_and_row(
 
 @inlined
 def _add_strip(
-    squares: np.intp,
-    p: int,
-    q: int,
-    batch: Batch,
-    record: Array,
-    at: int,
-    adding: Flag,
-    ahead: Ahead,
-) -> Ahead:
-    """Add a batch to up to four squares side by side, from line `p` and column `q` on.
+    panels: np.intp, p: int, q: int, batch: Batch, record: Array, at: int, adding: Flag
+) -> None:
+    """Add a batch to up to four panels side by side, from line `p` and column `q` on.
 
-    The sums of y h and d h come almost free, so each strip takes those of its last columns.
+    One alone would wait for its own sums, so it takes along any other panel of its square.
     """
-    rows, weighted, targets, count = batch
-    table, index, place, work_done = ahead
+    rows, weighted, _, count = batch
     width, pattern = rows.shape[1], line_numbers(rows)
-    linear, summed, _, _ = sections(width)
-    square, last = at + sections(p)[0] + q * LANES, q + (squares - 1) * LANES
-    first = load_square(record, square, adding)
-    second = load_square(record, square + SQUARE, adding and squares > 1)
-    third = load_square(record, square + 2 * SQUARE, adding and squares > 2)
-    fourth = load_square(record, square + 3 * SQUARE, adding and squares > 3)
-    shift = mass = like(record, 0.0)
+    panel = at + sections(p - p % LANES)[0] + q * LANES + p % LANES * LANES
+    first = load_panel(record, panel, adding)
+    is_stacked = panels == 1 and PANEL_LINES < LANES
+    to_second = PANEL_LINES * LANES if is_stacked else SQUARE
+    second = load_panel(record, panel + to_second, adding and (panels > 1 or is_stacked))
+    third = load_panel(record, panel + 2 * SQUARE, adding and panels > 2)
+    fourth = load_panel(record, panel + 3 * SQUARE, adding and panels > 3)
     for entry in range(count):
         rolled()
-        work_done += squares * SQUARE * index.shape[1]
-        while work_done >= linear:
-            rolled()
-            prefetch_row(table, peek(index, place))
-            place, work_done = place + 1, work_done - linear
         left, right = down(rows, entry * width + p, pattern), entry * width + q
         first += left * across(load(weighted, right))
-        if squares > 1:
+        if is_stacked:
+            below = down(rows, entry * width + p + PANEL_LINES, pattern)
+            second += below * across(load(weighted, right))
+        if panels > 1:
             second += left * across(load(weighted, right + LANES))
-        if squares > 2:
+        if panels > 2:
             third += left * across(load(weighted, right + 2 * LANES))
-        if squares > 3:
+        if panels > 3:
             fourth += left * across(load(weighted, right + 3 * LANES))
-        h = load(weighted, entry * width + last)
-        shift, mass = shift + repeat(targets, entry) * h, mass + h
-    store(record, square, first)
-    if squares > 1:
-        store(record, square + SQUARE, second)
-    if squares > 2:
-        store(record, square + 2 * SQUARE, third)
-    if squares > 3:
-        store(record, square + 3 * SQUARE, fourth)
-    if last == p:
-        if adding:
-            shift += load(record, at + linear + p)
-            mass += load(record, at + summed + p)
-        store(record, at + linear + p, shift), store(record, at + summed + p, mass)
-    return table, index, place, work_done
+    store(record, panel, first)
+    if panels > 1 or is_stacked:
+        store(record, panel + to_second, second)
+    if panels > 2:
+        store(record, panel + 2 * SQUARE, third)
+    if panels > 3:
+        store(record, panel + 3 * SQUARE, fourth)
+
+
+@inlined
+def _add_vectors(batch: Batch, record: Array, at: int, adding: Flag) -> None:
+    """The sums of y h and d h, four vectors at a time. Past the end, the last one repeats."""
+    _, weighted, targets, count = batch
+    width, zero = weighted.shape[1], like(record, 0.0)
+    linear, last = at + sections(width)[0], width - LANES
+    for a in range(0, width, 4 * LANES):
+        rolled()
+        b, c, d = min(a + LANES, last), min(a + 2 * LANES, last), min(a + 3 * LANES, last)
+        y0 = y1 = y2 = y3 = d0 = d1 = d2 = d3 = zero
+        for entry in range(count):
+            rolled()
+            y, line = repeat(targets, entry), entry * width
+            h0, h1 = load(weighted, line + a), load(weighted, line + b)
+            h2, h3 = load(weighted, line + c), load(weighted, line + d)
+            y0, y1, y2, y3 = y0 + y * h0, y1 + y * h1, y2 + y * h2, y3 + y * h3
+            d0, d1, d2, d3 = d0 + h0, d1 + h1, d2 + h2, d3 + h3
+        _put_four(record, linear, (a, b, c, d), (y0, y1, y2, y3), adding)
+        _put_four(record, linear + width, (a, b, c, d), (d0, d1, d2, d3), adding)
+
+
+@inlined
+def _put_four(record: Array, at: int, places: Any, sums: Any, adding: Flag) -> None:
+    (a, b, c, d), (s0, s1, s2, s3) = places, sums
+    if adding:
+        s0, s1 = s0 + load(record, at + a), s1 + load(record, at + b)
+        s2, s3 = s2 + load(record, at + c), s3 + load(record, at + d)
+    store(record, at + a, s0), store(record, at + b, s1)
+    store(record, at + c, s2), store(record, at + d, s3)
 
 
 @part
@@ -264,22 +277,29 @@ def _add_products(
     """Put a batch's sums in the first three parts of a record, or add them to what is there.
 
     Meanwhile it prefetches the rows of as many entries from `upcoming` on, so that waiting for
-    memory hides behind the arithmetic. It spaces them evenly, since the CPU drops a burst.
+    memory hides behind the arithmetic. A few go before each strip: the CPU has room for no more.
     """
-    width, most, others = batch[0].shape[1], squares_at_once(record), index.shape[1]
-    ahead = table, index, min(upcoming, len(index) - batch[3]) * others, 0
-    for p in range(0, width, LANES):
-        for q in range(0, p + LANES, most * LANES):
-            squares = min(most, (p - q) // LANES + 1)
-            # With a constant number of squares, each of these calls becomes a loop of its own.
-            if squares == 1:
-                ahead = _add_strip(np.intp(1), p, q, batch, record, at, adding, ahead)
-            elif squares == 2:
-                ahead = _add_strip(np.intp(2), p, q, batch, record, at, adding, ahead)
-            elif squares == 3:
-                ahead = _add_strip(np.intp(3), p, q, batch, record, at, adding, ahead)
+    width, most, others = batch[0].shape[1], panels_at_once(record), index.shape[1]
+    place, work_done = min(upcoming, len(index) - batch[3]) * others, 0
+    for p in range(0, width, PANEL_LINES):
+        for q in range(0, p + 1, most * LANES):
+            panels = min(most, (p - q) // LANES + 1)
+            work_done += panels * PANEL_LINES * LANES * batch[3] * others
+            while work_done >= sections(width)[0]:
+                rolled()
+                prefetch_row(table, peek(index, place))
+                place, work_done = place + 1, work_done - sections(width)[0]
+            # With a constant number of panels, each of these calls becomes a loop of its own.
+            if panels == 1:
+                if p % LANES == 0:
+                    _add_strip(np.intp(1), p, q, batch, record, at, adding)
+            elif panels == 2:
+                _add_strip(np.intp(2), p, q, batch, record, at, adding)
+            elif panels == 3:
+                _add_strip(np.intp(3), p, q, batch, record, at, adding)
             else:
-                ahead = _add_strip(np.intp(4), p, q, batch, record, at, adding, ahead)
+                _add_strip(np.intp(4), p, q, batch, record, at, adding)
+    _add_vectors(batch, record, at, adding)
 
 
 @inlined

@@ -1,7 +1,8 @@
-"""Vectors that fill the CPU's registers: one row of the data in each lane, or a whole 8x8 square.
+"""Vectors that fill the CPU's registers: one row of the data in each lane, or part of a matrix.
 
 With AVX-512 float32 has sixteen lanes, and otherwise there are eight. Lanes never mix, so their
 number changes no result. An array *of lanes* has them as its last axis, and is addressed by vector.
+A *panel* is `PANEL_LINES` lines of an 8x8 square, which fill four registers in float32.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ _FEATURES = vars(config)["CPU_FEATURES"]  # what Numba was told to compile for, 
 HAS_AVX512 = "+avx512f" in (
     binding.get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES
 )
+PANEL_LINES = LANES if HAS_AVX512 else LANES // 2
 _INDICES = ir.VectorType(ir.IntType(32), 2 * LANES)
 
 
@@ -31,8 +33,8 @@ def _lanes(array: Any) -> Vector:
     return Vector(array.dtype, lane_count(array.dtype.bitwidth))
 
 
-def _square(array: Any) -> Vector:
-    return Vector(array.dtype, LANES * LANES)
+def _panel(array: Any) -> Vector:
+    return Vector(array.dtype, PANEL_LINES * LANES)
 
 
 def _read(builder: Any, address: Any, vector: Vector) -> Any:
@@ -156,27 +158,27 @@ def get_eight(_: Any, array: Any, slot: Any) -> Any:
 
 
 @intrinsic
-def squares_at_once(_: Any, array: Any) -> Any:
-    """How many squares of its precision the registers can hold, as a constant."""
-    count = 128 // array.dtype.bitwidth if HAS_AVX512 else 1
+def panels_at_once(_: Any, array: Any) -> Any:
+    """How many panels of its precision the registers can hold, as a constant."""
+    count = (128 if HAS_AVX512 else 64) // array.dtype.bitwidth
     return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)
 
 
 @intrinsic
-def load_square(_: Any, array: Any, offset: Any, is_wanted: Any) -> Any:
-    """64 consecutive elements, or zeros."""
-    square = _square(array)
+def load_panel(_: Any, array: Any, offset: Any, is_wanted: Any) -> Any:
+    """Its elements are consecutive. One that is not wanted is zeros."""
+    panel = _panel(array)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        zeros, before = ir.Constant(square.llvm, None), builder.block
+        zeros, before = ir.Constant(panel.llvm, None), builder.block
         with builder.if_then(args[2]):
-            found = _read(builder, address_of(context, builder, signature, args), square)
+            found = _read(builder, address_of(context, builder, signature, args), panel)
             inside = builder.block
-        either = builder.phi(square.llvm)
+        either = builder.phi(panel.llvm)
         either.add_incoming(zeros, before), either.add_incoming(found, inside)
         return either
 
-    return square(array, types.intp, types.boolean), emit
+    return panel(array, types.intp, types.boolean), emit
 
 
 @intrinsic
@@ -185,24 +187,26 @@ def line_numbers(_: Any, array: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if _lanes(array).lanes == LANES:
-            return ir.Constant(_square(array).llvm, None)
+            return ir.Constant(_panel(array).llvm, None)
         kind = ir.FunctionType(_INDICES, [_INDICES])
         pairs = (_INDICES([k] * LANES + [k + 1] * LANES) for k in range(0, LANES, 2))
         hidden = [builder.asm(kind, "", "=v,0", [pair], side_effect=False) for pair in pairs]
-        return builder.bitcast(_joined(builder, hidden), _square(array).llvm)
+        return builder.bitcast(_joined(builder, hidden), _panel(array).llvm)
 
-    return _square(array)(array), emit
+    return _panel(array)(array), emit
 
 
 @intrinsic
 def down(_: Any, array: Any, offset: Any, numbers: Any) -> Any:
-    """The square in which every column is these eight elements."""
+    """The panel in which every column is the elements from `offset` on."""
     eight, wide = Vector(array.dtype), _lanes(array)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = address_of(context, builder, signature, args)
         if wide == eight:
-            each = (builder.load(builder.gep(address, [args[1].type(k)])) for k in range(LANES))
+            each = (
+                builder.load(builder.gep(address, [args[1].type(k)])) for k in range(PANEL_LINES)
+            )
             return _joined(builder, [splat(builder, value, eight) for value in each])
         values, lines = _joined(builder, [_read(builder, address, eight)] * 2), []
         for first in range(0, LANES * LANES, wide.lanes):
@@ -211,14 +215,14 @@ def down(_: Any, array: Any, offset: Any, numbers: Any) -> Any:
             lines.append(call(builder, "llvm.x86.avx512.permvar.sf.512", wide.llvm, picks))
         return _joined(builder, lines)
 
-    return _square(array)(array, types.intp, numbers), emit
+    return _panel(array)(array, types.intp, numbers), emit
 
 
 @intrinsic
 def across(_: Any, vector: Any) -> Any:
-    """The square in which every line is this vector of eight."""
+    """The panel in which every line is this vector of eight."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return shuffle(builder, args[0], args[0], [*range(LANES)] * LANES)
+        return shuffle(builder, args[0], args[0], [*range(LANES)] * PANEL_LINES)
 
-    return _square(vector)(vector), emit
+    return _panel(vector)(vector), emit

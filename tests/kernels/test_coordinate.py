@@ -138,6 +138,12 @@ def test_the_plan_takes_it_unless_the_entries_are_precise(passes, sd, is_taken):
     assert bool(passes) == is_taken
 
 
+def test_long_rows_that_refer_to_many_others_get_the_joint_draw(monkeypatch):
+    monkeypatch.setattr(coordinate, "FAR_ROWS", 300)
+    model = matrix_chain("bpmf", "gibbs", noisy(low_rank((300, 200)), 1.0), 12).model
+    assert [model.moves_by_coordinate(mode) for mode in (0, 1)] == [True, False]
+
+
 @pytest.fixture
 def everywhere(monkeypatch, passes):
     """Tiny problems take it too, however precise their entries are."""

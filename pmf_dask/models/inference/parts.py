@@ -10,6 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
+from pmf_dask.kernels.coordinate import joint_is_faster
 from pmf_dask.kernels.gaussian import CholeskyKernel
 from pmf_dask.kernels.layout import Entries
 from pmf_dask.kernels.row_kernel import RowKernel, RowProblem
@@ -176,7 +177,11 @@ class ModelParts(Factorization[GaussianView, PlacedPrior]):
         """Whether its update may. One basis for all rows needs a matrix, and a proper prior."""
         numerics, view = self.numerics, self.view
         is_plain = not (numerics.stochastic or self.flat or mode in self.couplings)
-        return numerics.by_coordinate and view.is_cp and len(view.shape) == 2 and is_plain
+        is_matrix = view.is_cp and len(view.shape) == 2
+        if not (numerics.by_coordinate and is_matrix and is_plain):
+            return False
+        sizes = self.rank, view.entry_count / view.shape[mode], view.shape[1 - mode]
+        return self.is_general or not joint_is_faster(*sizes)
 
     @property
     def order(self) -> list[int]:
