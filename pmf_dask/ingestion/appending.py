@@ -20,8 +20,8 @@ from pmf_dask.errors import CannotAppendError, InputError
 from pmf_dask.ingestion import segments
 from pmf_dask.ingestion.entries import CellError, Pile, Tally, buckets_of, new_entries
 from pmf_dask.ingestion.label_names import Names
-from pmf_dask.ingestion.labels import extend_vocabulary
 from pmf_dask.ingestion.layout import Layout
+from pmf_dask.ingestion.new_labels import extend_vocabulary
 from pmf_dask.ingestion.options import TASK_ENTRIES
 from pmf_dask.ingestion.partitioning import MAX_BLOCK_WORK, Span, count_rows, cut_rows
 from pmf_dask.ingestion.segments import Resolved, Rules
@@ -46,7 +46,7 @@ class Appending(Attempt):
     def _vocabularies(self) -> list[Future[Any]]:
         old, forgotten, empty = self.old, self.layout.forgotten, None
         modes = enumerate(old.manifest.modes)
-        self.forgets = any(forgotten.among(m.name, old.labels(n).values()).any() for n, m in modes)
+        self.forgets = any(forgotten.of_mode(m.name, old.labels(n)).any() for n, m in modes)
         if self.forgets:  # a label that loses all its entries goes too
             shares = _shares(len(old.manifest.blocks[0]), old.manifest.training_entries)
             found = self.journal.run(segments.rows_that_stay, shares, old=old, forgotten=forgotten)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pmf_dask.ingestion.hashing import Hashes, hash_labels
 from pmf_dask.ingestion.readers.base import Batch
-from pmf_dask.storage.labels import label_key, one_array
+from pmf_dask.storage.labels import Labels, label_key, one_array
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,11 @@ class Forgotten:
         found = np.zeros(len(keys) + 1, bool)
         found[:-1][is_label] = np.isin(hash_labels(keys.filter(is_label), 0), self.hashes[mode])
         return found.take(encoded.indices.fill_null(len(keys)).to_numpy())
+
+    def of_mode(self, mode: str, labels: Labels) -> NDArray[np.bool_]:
+        if mode not in self.hashes:
+            return np.zeros(len(labels), bool)
+        return labels.mapped(lambda part: self.among(mode, part))
 
     def without(self, table: pa.Table) -> pa.Table:
         """Its columns are named after the modes."""

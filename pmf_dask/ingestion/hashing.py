@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pmf_dask.storage.dataset import DatasetReader
-from pmf_dask.storage.labels import is_text, label_key, label_text
+from pmf_dask.storage.labels import Labels, is_text, label_key, label_text
 
 Hashes = NDArray[np.uint64]
 
@@ -47,12 +47,12 @@ def hash_labels(labels: pa.Array, mode: int) -> Hashes:
     return mix(mix(hashes) + np.uint64(mode))
 
 
+def hash_mode(labels: Labels, mode: int) -> Hashes:
+    return labels.mapped(lambda part: hash_labels(part, mode))
+
+
 def label_hashes(data: DatasetReader) -> list[Hashes]:
-    hashes = [np.empty(size, np.uint64) for size in data.shape]
-    for mode, own in enumerate(hashes):
-        for part in data.labels(mode).parts():
-            own[: len(part)], own = hash_labels(part, mode), own[len(part) :]
-    return hashes
+    return [hash_mode(data.labels(mode), mode) for mode in range(len(data.shape))]
 
 
 def hash_cells(index: NDArray[np.int32], label_hashes: Sequence[Hashes]) -> Hashes:

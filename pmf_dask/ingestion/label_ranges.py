@@ -1,19 +1,17 @@
 """A mode with too many labels for one task. They are merged in ranges, by a sample sort.
 
-It takes whole numbers and text. Other labels, such as times and numbers with leading zeros, sort by
-a type that only all of them together show.
+Times, and the labels of an ordered mode, stay with one task, which also fills their gaps.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from distributed import Future
 from numpy.typing import NDArray
 
@@ -25,15 +23,26 @@ from pmf_dask.ingestion.labels import (
     Respelled,
     Spellings,
     Vocabulary,
+    are_numbers,
+    as_spelled,
     encode_in_order,
+    given_types,
+    in_order,
     with_tested,
 )
 from pmf_dask.ingestion.layout import Mode
 from pmf_dask.ingestion.scan import Chunk
 from pmf_dask.ingestion.scratch import as_bytes, as_columns, get_columns, put_columns
-from pmf_dask.ingestion.values import cast_or_none
 from pmf_dask.storage.arrays import write_parts
-from pmf_dask.storage.labels import MOST_HELD, is_text, label_key, label_text, read_labels
+from pmf_dask.storage.labels import (
+    MOST_HELD,
+    NUMBER_TYPES,
+    is_text,
+    label_key,
+    natural_labels,
+    parse_labels,
+    read_labels,
+)
 from pmf_dask.storage.store import Store
 
 _RANGE_LABELS = 2**20  # counted once for each chunk that has them
@@ -43,23 +52,28 @@ _SAMPLED_IN_RANGE = 256
 def vocabulary_in_ranges(
     journal: Journal, mode: Mode, chunks: Sequence[Chunk], work: Store, out: Store
 ) -> Future[Any] | None:
-    """None if the labels are few, or of another kind."""
-    training = [chunk for chunk in chunks if not chunk.is_test]
-    counts = [chunk.label_counts[mode.number] for chunk in training]
-    given = [kind for chunk in training if (kind := chunk.label_types[mode.number]) is not None]
-    is_plain = all(is_text(kind) or pa.types.is_integer(kind) for kind in given)
-    if sum(counts) <= MOST_HELD or mode.ordered or mode.extent or mode.siblings or not is_plain:
+    """None if the labels are few, or times."""
+    training, own = [chunk for chunk in chunks if not chunk.is_test], (mode.number, *mode.siblings)
+    count = sum(chunk.label_counts[number] for number in own for chunk in training)
+    if count <= MOST_HELD or mode.ordered or mode.extent:
         return None
-    ranges = _Ranges(work, mode.number, any(map(is_text, given)))
-    sample = _keys(_alike(journal.run(ranges.sample, enumerate(training))))
-    if _distinct_behind(sample) <= MOST_HELD or not _sorts_as_it_is(sample):
+    keys = [f"{number}/{chunk.key}" for number in own for chunk in training]
+    ranges = _Ranges(work, mode.number, given_types(training, mode.number))
+    sample = _keys(_alike(journal.run(ranges.sample, enumerate(keys))))
+    if _distinct_behind(sample) <= MOST_HELD or _are_times(sample):
         return None
-    splitters = sample.sort()[_SAMPLED_IN_RANGE::_SAMPLED_IN_RANGE].unique()
-    split = journal.run(ranges.split, enumerate(training), splitters=splitters)
+    if is_text(sample.type):
+        spelled = np.zeros(len(NUMBER_TYPES) + 1, bool)
+        if are_numbers(sample):
+            spelled = np.all(journal.run(ranges.spelled_numbers, keys), axis=0)
+        kind = next(compress(NUMBER_TYPES, spelled), pa.string())
+        ranges = replace(ranges, kind=kind, by_number=is_text(kind) and bool(spelled[-1]))
+    splitters = ranges.sorted(sample)[0][_SAMPLED_IN_RANGE::_SAMPLED_IN_RANGE].unique()
+    split = journal.run(ranges.split, enumerate(keys), splitters=splitters.cast(sample.type))
     buckets = [own for own in buckets_of(split) if own.parts]
-    merged = journal.run(ranges.merge, enumerate(buckets), chunks=len(training))
+    merged = journal.run(ranges.merge, enumerate(buckets), chunks=len(keys))
     starts = np.cumsum([0, *(own.size for own in merged)])
-    by_chunk = zip(training, buckets_of([own.ranks for own in merged]), strict=True)
+    by_chunk = zip(training, buckets_of([own.ranks for own in merged]), strict=False)
     journal.run(ranges.place, by_chunk, starts=starts)
     respelled = [own.respelled for own in merged if own.respelled.labels] or [Respelled()]
     notes = Respelled(sum(own.labels for own in respelled), respelled[0].spellings).notes(mode.name)
@@ -80,18 +94,24 @@ class _Ranges:
 
     work: Store
     mode: int
-    is_given_as_text: bool
+    given: Sequence[pa.DataType]
+    kind: pa.DataType = field(default_factory=pa.int64)  # that all keys spell
+    by_number: bool = False
 
-    def sample(self, numbered: tuple[int, Chunk]) -> pa.Array:
+    def sample(self, numbered: tuple[int, str]) -> pa.Array:
         labels, rng = self._labels(numbered[1]), np.random.default_rng(numbered[0])
         return labels.filter(rng.random(len(labels)) < _SAMPLED_IN_RANGE / _RANGE_LABELS)
 
-    def split(self, numbered: tuple[int, Chunk], splitters: pa.Array) -> Pile:
+    def spelled_numbers(self, key: str) -> list[bool]:
+        """Whether all its labels spell each of the `NUMBER_TYPES`, and any number at all."""
+        keys = label_key(self._labels(key))
+        return [parse_labels(keys, kind) is not None for kind in NUMBER_TYPES] + [are_numbers(keys)]
+
+    def split(self, numbered: tuple[int, str], splitters: pa.Array) -> Pile:
         number, labels = numbered[0], self._labels(numbered[1]).cast(splitters.type)
-        order = pc.sort_indices(pa.concat_arrays([splitters, _keys(labels)])).to_numpy()
-        is_label = order >= len(splitters)
-        ends = [0, *np.flatnonzero(~is_label) - np.arange(len(splitters)), len(labels)]
-        order = (order[is_label] - len(splitters)).astype(np.int32)
+        positions = self.sorted(pa.concat_arrays([splitters, _keys(labels)]))[1]
+        ends = [0, *positions[: len(splitters)] - np.arange(len(splitters)), len(labels)]
+        order = np.argsort(positions[len(splitters) :]).astype(np.int32)
         put_columns(self.work, self._key(f"order/{number}"), {"order": order})
         parts = {
             bucket: np.asarray(as_bytes({"label": labels.take(order[start:stop])}))
@@ -105,18 +125,16 @@ class _Ranges:
         parts = [as_columns(own)["label"] for own in self._piles(np.uint8).parts(bucket)]
         distinct, codes = encode_in_order([parts[0][:0], *parts])
         found = Spellings.of(distinct)
-        order = pc.sort_indices(found.keys).to_numpy()
-        labels, ranks = found.chosen.take(order), np.empty(len(order), np.int32)
-        ranks[order] = np.arange(len(order))
-        hashes = hash_labels(found.keys.take(order), self.mode)
-        columns = {"label": label_text(labels) if self.is_given_as_text else labels, "hash": hashes}
+        ranked, ranks = self.sorted(found.keys)
+        labels = as_spelled(ranked, found.chosen, ranks, self.given)
+        columns = {"label": labels, "hash": hash_labels(ranked, self.mode)}
         put_columns(self.work, self._key(f"sorted/{number}"), columns)
         each = np.split(
             ranks[found.codes[codes]], np.cumsum([len(own) for own in parts[:-1]], dtype=int)
         )
         by_chunk = dict(zip(_numbers(bucket), each, strict=True))
         pile = self._piles(np.int32).put_parts(self._key(f"ranks/{number}"), by_chunk, chunks)
-        return Merged(len(order), pile, found.respelled())
+        return Merged(len(ranks), pile, found.respelled())
 
     def place(self, job: tuple[Chunk, Bucket], starts: NDArray[np.int64]) -> None:
         chunk, bucket = job
@@ -152,8 +170,11 @@ class _Ranges:
         labels, totals = read_labels(out, path, info), ModeTotals(info, int(hashes.sum()), notes)
         return with_tested(mode, chunks, self.work, labels, totals, hashes, None, last[0])
 
-    def _labels(self, chunk: Chunk) -> pa.Array:
-        return get_columns(self.work, f"labels/{self.mode}/{chunk.key}")["label"]
+    def sorted(self, keys: pa.Array) -> tuple[pa.Array, NDArray[np.int32]]:
+        return in_order(keys.cast(self.kind), self.by_number)
+
+    def _labels(self, key: str) -> pa.Array:
+        return get_columns(self.work, f"labels/{key}")["label"]
 
     def _key(self, name: str) -> str:
         return f"labels/ranges/{self.mode}/{name}"
@@ -183,9 +204,5 @@ def _distinct_behind(sample: pa.Array) -> float:
     return len(counts) + once**2 / (2 * (twice + 1))
 
 
-def _sorts_as_it_is(keys: pa.Array) -> bool:
-    """Text does, if even these are neither all numbers nor all times."""
-    if not is_text(keys.type):
-        return True
-    natural = Spellings.of(keys.unique()).natural()
-    return is_text(natural.type) and cast_or_none(keys, pa.float64()) is None
+def _are_times(keys: pa.Array) -> bool:
+    return is_text(keys.type) and pa.types.is_temporal(natural_labels(keys.unique()).type)

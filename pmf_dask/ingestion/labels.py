@@ -1,8 +1,7 @@
-"""Each mode's labels: merging them, mapping them to positions, and dropping rare ones."""
+"""Each mode's labels: merging them, and mapping them to positions."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,20 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pmf_dask.errors import CannotAppendError, InputError
+from pmf_dask.errors import InputError
 from pmf_dask.ingestion.entries import (
-    Bucket,
     Entries,
-    Pile,
     Piles,
     Tally,
     has_context,
     new_entries,
-    pick,
-    sort_by_cell,
     store_entries,
 )
-from pmf_dask.ingestion.forgetting import Forgotten
 from pmf_dask.ingestion.hashing import Hashes, hash_cells, hash_labels, is_held_out
 from pmf_dask.ingestion.holdout import Holdout
 from pmf_dask.ingestion.layout import Mode
@@ -32,7 +26,7 @@ from pmf_dask.ingestion.options import TASK_ENTRIES, max_empty_rows
 from pmf_dask.ingestion.scan import Chunk
 from pmf_dask.ingestion.scratch import get_columns, put_columns
 from pmf_dask.ingestion.values import cast_or_none, period_labels, period_numbers
-from pmf_dask.storage.dataset import DatasetReader, Role
+from pmf_dask.storage.dataset import Role
 from pmf_dask.storage.labels import (
     Labels,
     ModeInfo,
@@ -40,7 +34,6 @@ from pmf_dask.storage.labels import (
     label_key,
     label_text,
     natural_labels,
-    read_labels,
     write_labels,
 )
 from pmf_dask.storage.store import Store
@@ -90,10 +83,10 @@ class Vocabulary:
 
 def build_vocabulary(mode: Mode, chunks: Sequence[Chunk], work: Store, out: Store) -> Vocabulary:
     training = [chunk for chunk in chunks if not chunk.is_test]
-    found = Spellings.of(_merge(work, mode.number, training, mode.siblings))
+    found = Spellings.of(merge_labels(work, mode.number, training, mode.siblings))
     most_empty = max_empty_rows(sum(own.rows for own in training), len(chunks[0].label_types))
-    ranked, positions = _arrange(found.natural(), mode, most_empty)
-    labels = Labels(_as_given(ranked, found.chosen, positions, training, mode.number))
+    ranked, positions = arrange(found.natural(), mode, most_empty)
+    labels = Labels(as_spelled(ranked, found.chosen, positions, given_types(training, mode.number)))
     checksum = write_labels(out, f"modes/{mode.number}/labels", labels, mode.name)
     info, hashes = (
         mode.info(len(labels), labels.label_type, checksum),
@@ -114,7 +107,7 @@ def with_tested(
     ranked: pa.Array,
 ) -> Vocabulary:
     """With the test source's labels too. `ranked` ends with the key of the last of `labels`."""
-    tested = _merge(work, mode.number, [chunk for chunk in chunks if chunk.is_test])
+    tested = merge_labels(work, mode.number, [chunk for chunk in chunks if chunk.is_test])
     test_positions = labels.positions(tested) if len(tested) else np.empty(0, np.int32)
     text = pa.array([], pa.string())
     if len(new := np.flatnonzero(test_positions < 0)):
@@ -127,60 +120,6 @@ def with_tested(
     return Vocabulary(totals, placed, hashes, label_text(text), _are_later(text, ranked, mode))
 
 
-def extend_vocabulary(
-    mode: Mode,
-    chunks: Sequence[Chunk],
-    work: Store,
-    out: Store,
-    old: DatasetReader,
-    forgotten: Forgotten,
-    empty: list[NDArray[np.bool_]] | None,
-) -> Vocabulary:
-    """An old data set's labels, and then the new ones. `empty` are rows that forgetting empties."""
-    known, moved, has_gaps = old.labels(mode.number).values(), None, mode.ordered or mode.extent
-    if empty is not None:
-        is_gone = forgotten.among(mode.name, known)
-        stays = np.ones(len(known), bool) if has_gaps else ~(is_gone | empty[mode.number])
-        moved = np.where(stays & ~is_gone, np.cumsum(stays) - 1, -1).astype(np.int32)
-        known = known.filter(stays)
-    found = Spellings.of(_merge(work, mode.number, chunks, mode.siblings))
-    positions = (
-        Labels(known).positions(found.chosen) if len(known) else np.full(len(found.keys), -1)
-    )
-    if len(new := np.flatnonzero(positions < 0)):
-        most_empty = max_empty_rows(old.manifest.training_entries, len(old.shape))
-        known, positions[new] = _with_new(known, found.chosen.take(new), mode, most_empty)
-    labels, hashes = Labels(known), hash_labels(known, mode.number)
-    checksum = write_labels(out, f"modes/{mode.number}/labels", labels, mode.name)
-    changes = {"size": len(known), "label_type": labels.label_type, "checksum": checksum}
-    info = old.manifest.modes[mode.number].model_copy(update=changes)
-    totals, none = (
-        ModeTotals(info, int(hashes.sum()), found.respelled().notes(mode.name)),
-        np.empty(0, np.int32),
-    )
-    placed = positions.astype(np.int32)[found.codes], none
-    return Vocabulary(totals, placed, hashes, pa.array([], pa.string()), none > 0, moved)
-
-
-def _with_new(
-    known: pa.Array, new: pa.Array, mode: Mode, most_empty: int
-) -> tuple[pa.Array, NDArray[np.int32]]:
-    """All labels, and the positions of the new ones."""
-    new = Labels(known).as_given(label_text(new))
-    if new.type != known.type:
-        known, new = label_text(known), label_text(new)
-    if not (mode.ordered or mode.extent):
-        ranked, positions = _arrange(new, mode, most_empty)
-        return pa.concat_arrays([known, ranked]), len(known) + positions
-    every, positions = _arrange(pa.concat_arrays([known, new]), mode, most_empty)
-    if not np.array_equal(positions[: len(known)], np.arange(len(known))):
-        raise CannotAppendError(
-            f"The mode {mode.name} is ordered, and the new label {new[0].as_py()} or another "
-            "does not come after its last. Ingest everything afresh."
-        )
-    return every, positions[len(known) :]
-
-
 def _are_later(others: pa.Array, ranked: pa.Array, mode: Mode) -> NDArray[np.bool_]:
     is_time = mode.ordered or pa.types.is_temporal(ranked.type)
     if len(others) and is_time and not is_text(ranked.type):
@@ -191,7 +130,7 @@ def _are_later(others: pa.Array, ranked: pa.Array, mode: Mode) -> NDArray[np.boo
     return np.zeros(len(others), bool)
 
 
-def _merge(
+def merge_labels(
     work: Store, mode: int, chunks: Sequence[Chunk], siblings: Sequence[int] = ()
 ) -> pa.Array:
     """The distinct labels of the mode and its siblings. Each chunk's codes into them are stored."""
@@ -236,7 +175,7 @@ def encode_in_order(arrays: list[pa.Array]) -> tuple[pa.Array, NDArray[np.int32]
     return encoded.dictionary, encoded.indices.to_numpy()
 
 
-def _arrange(labels: pa.Array, mode: Mode, most_empty: int) -> tuple[pa.Array, NDArray[np.int32]]:
+def arrange(labels: pa.Array, mode: Mode, most_empty: int) -> tuple[pa.Array, NDArray[np.int32]]:
     """The mode's labels in order, with any gaps filled, and where each of `labels` went."""
     if mode.period:
         numbers = period_numbers(labels.to_numpy(zero_copy_only=False), mode.period)
@@ -245,17 +184,30 @@ def _arrange(labels: pa.Array, mode: Mode, most_empty: int) -> tuple[pa.Array, N
     countable = labels.type == pa.int64() or pa.types.is_temporal(labels.type)
     if countable and (mode.ordered or mode.extent):
         return _fill_gaps(labels, mode, most_empty)
-    keys = {"label": labels}
-    if is_text(labels.type):
-        if mode.ordered and pc.all(pc.match_substring_regex(labels, _LOCAL_DATE)).as_py():
-            raise InputError(
-                f"The ordered mode {mode.name} has dates such as {labels[0]}, which would be "
-                "sorted as text. Write them like 2024-01-31."
-            )
-        with contextlib.suppress(pa.ArrowInvalid):  # numbers such as 007 still sort by value
-            labels[:16].cast(pa.float64())
-            keys = {"number": labels.cast(pa.float64()), **keys}
-    order = pc.sort_indices(pa.table(keys), [(key, "ascending") for key in keys]).to_numpy()
+    is_spelled = is_text(labels.type)
+    if (
+        is_spelled
+        and mode.ordered
+        and pc.all(pc.match_substring_regex(labels, _LOCAL_DATE)).as_py()
+    ):
+        raise InputError(
+            f"The ordered mode {mode.name} has dates such as {labels[0]}, which would be "
+            "sorted as text. Write them like 2024-01-31."
+        )
+    return in_order(labels, is_spelled and are_numbers(labels))
+
+
+def are_numbers(text: pa.Array) -> bool:
+    """In any spelling, such as 007. A failing cast is slow to reach the end of a long array."""
+    return all(cast_or_none(own, pa.float64()) is not None for own in (text[:16], text))
+
+
+def in_order(labels: pa.Array, by_number: bool) -> tuple[pa.Array, NDArray[np.int32]]:
+    """Sorted, and where each of them went. Equal ones keep their order."""
+    keys = pa.table(
+        ({"number": labels.cast(pa.float64())} if by_number else {}) | {"label": labels}
+    )
+    order = pc.sort_indices(keys, [(key, "ascending") for key in keys.column_names]).to_numpy()
     positions = np.empty(len(labels), np.int32)
     positions[order] = np.arange(len(labels))
     return labels.take(order), positions
@@ -281,15 +233,14 @@ def _fill_gaps(labels: pa.Array, mode: Mode, most_empty: int) -> tuple[pa.Array,
     return filled, ((numbers - first) // step).astype(np.int32)
 
 
-def _as_given(
-    ranked: pa.Array,
-    found: pa.Array,
-    positions: NDArray[np.int32],
-    chunks: Sequence[Chunk],
-    mode: int,
+def given_types(chunks: Sequence[Chunk], mode: int) -> list[pa.DataType]:
+    return list({kind: None for chunk in chunks if (kind := chunk.label_types[mode]) is not None})
+
+
+def as_spelled(
+    ranked: pa.Array, found: pa.Array, positions: NDArray[np.int32], given: Sequence[pa.DataType]
 ) -> pa.Array:
     """The order comes from the labels' keys alone, but their spelling and type are the source's."""
-    given = [kind for chunk in chunks if (kind := chunk.label_types[mode]) is not None]
     if any(map(is_text, given)) or is_text(ranked.type):
         origin = np.full(len(ranked), -1)
         origin[positions] = np.arange(len(found))
@@ -386,74 +337,3 @@ class Respelled:
             f"{self.labels:,} {mode} label(s) are spelled in several ways, such as "
             f"{self.spellings[0]!a} and {self.spellings[1]!a}. Each counts as one."
         ]
-
-
-@dataclass(frozen=True)
-class Dropped:
-    rows: list[int]  # by mode
-    entries: int
-
-
-def distinct_cells(bucket: Bucket, piles: Piles, order: int, has_test: bool) -> Pile:
-    """One entry for each cell of the source that has a value."""
-    entries = piles.collect(bucket)
-    counted = ~np.isnan(entries["value"])
-    if has_test:
-        counted &= entries["role"] == Role.TRAINING
-    entries, _ = sort_by_cell(pick(entries, counted))
-    index, is_new = entries["index"][:, :order], np.ones(len(entries), bool)
-    is_new[1:] = (index[1:] != index[:-1]).any(axis=1)
-    return piles.put(f"repeats/distinct/{bucket.number}", pick(entries, is_new))
-
-
-def find_rare(
-    cells: Sequence[Pile], piles: Piles, shape: Sequence[int], least: Sequence[int]
-) -> Dropped:
-    """Store which rows stay. A dropped row takes entries from others, so this goes in rounds."""
-    kept = [np.ones(size, bool) for size in shape]
-    while True:
-        degrees = _degrees(cells, piles, kept)
-        enough = [degree >= fewest for degree, fewest in zip(degrees, least, strict=True)]
-        if not degrees[0].any():
-            raise InputError("--min-entries leaves no entry. Ask for fewer.")
-        if all(map(np.array_equal, enough, kept)):
-            break
-        kept = enough
-    for mode, own in enumerate(kept):
-        put_columns(piles.store, f"kept/{mode}", {"kept": own})
-    rows = [int(np.count_nonzero(~own)) for own in kept]
-    return Dropped(rows, sum(map(len, cells)) - int(degrees[0].sum()))
-
-
-def without_rare(
-    mode: int, vocabularies: Sequence[Vocabulary], work: Store, out: Store
-) -> Vocabulary:
-    """Takes the mode's labels from `work`, and writes those that stay to `out`."""
-    old, path = vocabularies[mode], f"modes/{mode}/labels"
-    kept = get_columns(work, f"kept/{mode}")["kept"].to_numpy(zero_copy_only=False)
-    every = read_labels(work, path, old.totals.info).values()
-    labels = Labels(every.filter(kept))
-    beyond = pa.concat_arrays([label_text(every.filter(~kept)), old.beyond])
-    checksum = write_labels(out, path, labels, old.totals.info.name)
-    info = old.totals.info.model_copy(update={"size": len(labels), "checksum": checksum})
-    order = np.append(np.argsort(~kept, kind="stable"), np.arange(len(kept), len(old.hashes)))
-    moved, hashes = np.argsort(order).astype(np.int32), old.hashes[order]
-    totals = ModeTotals(info, int(hashes[: len(labels)].sum()))
-    positions = (
-        moved if old.positions[0] is None else moved[old.positions[0]],
-        moved[old.positions[1]],
-    )
-    is_later = np.pad(old.is_later, (len(kept) - len(labels), 0))
-    return Vocabulary(totals, positions, hashes, beyond, is_later)
-
-
-def _degrees(
-    cells: Sequence[Pile], piles: Piles, kept: list[NDArray[np.bool_]]
-) -> list[NDArray[np.int64]]:
-    degrees = [np.zeros(len(own), np.int64) for own in kept]
-    for pile in filter(len, cells):
-        index = piles.get(pile)["index"]
-        stays = np.logical_and.reduce([own[index[:, mode]] for mode, own in enumerate(kept)])
-        for mode, degree in enumerate(degrees):
-            np.add.at(degree, index[stays, mode].astype(np.intp), 1)
-    return degrees

@@ -66,7 +66,7 @@ def rows_that_stay(
 
 def _gone(old: DatasetReader, forgotten: Forgotten) -> list[Flags]:
     modes = enumerate(old.manifest.modes)
-    return [forgotten.among(info.name, old.labels(mode).values()) for mode, info in modes]
+    return [forgotten.of_mode(info.name, old.labels(mode)) for mode, info in modes]
 
 
 def group_by_block(

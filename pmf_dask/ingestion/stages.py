@@ -43,15 +43,7 @@ from pmf_dask.ingestion.holdout import hold_out_last, split_by_row
 from pmf_dask.ingestion.journal import Journal
 from pmf_dask.ingestion.label_names import Names, write_names
 from pmf_dask.ingestion.label_ranges import vocabulary_in_ranges
-from pmf_dask.ingestion.labels import (
-    ModeTotals,
-    Vocabulary,
-    build_vocabulary,
-    distinct_cells,
-    find_rare,
-    place_chunk,
-    without_rare,
-)
+from pmf_dask.ingestion.labels import ModeTotals, Vocabulary, build_vocabulary, place_chunk
 from pmf_dask.ingestion.layout import Layout
 from pmf_dask.ingestion.new_data import UnknownLabels
 from pmf_dask.ingestion.options import MAX_ROWS, TASK_ENTRIES
@@ -74,6 +66,7 @@ from pmf_dask.ingestion.partitioning import (
     write_block,
     write_part,
 )
+from pmf_dask.ingestion.rare_rows import distinct_cells, find_rare, without_rare
 from pmf_dask.ingestion.readers.text import OpenQuoteError
 from pmf_dask.ingestion.scan import Chunk, scan_notes, scan_piece
 from pmf_dask.ingestion.scratch import ScratchError

@@ -24,7 +24,7 @@ from pmf_dask.ingestion.readers.formats import open_reader
 from pmf_dask.ingestion.shared_modes import SharedMode, joined, shared_modes
 from pmf_dask.ingestion.sources import Source, source_parts
 from pmf_dask.storage.arrays import write_array, write_group
-from pmf_dask.storage.claims import Claim, discard
+from pmf_dask.storage.claims import Claim, discard, holds_another
 from pmf_dask.storage.dataset import VIEWS, Dataset, DatasetManifest, DatasetReader, ViewInfo
 from pmf_dask.storage.labels import ModeInfo, label_key, write_labels
 from pmf_dask.storage.manifest import MANIFEST, header, write_record
@@ -178,7 +178,8 @@ class _Joining:
         view, store = self.views[name], self.out / f"{VIEWS}/{list(self.views).index(name)}"
         options = view.options.model_copy(update={"forget": view.options.forget + forget})
         try:
-            pipeline.ingest(view.source, store, options, self.client, overwrite=True)
+            replaces = holds_another(store, pipeline.recipe_of(view.source, options))
+            pipeline.ingest(view.source, store, options, self.client, overwrite=replaces)
         except InputError as error:
             raise InputError(f"The view {name}: {error}") from error
         return DatasetReader.open(store.url)

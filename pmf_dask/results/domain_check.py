@@ -46,7 +46,7 @@ def _suspects(data: DatasetReader, domain: Domain) -> Iterator[tuple[Array, Arra
 
 def _describe(data: DatasetReader, cell: Array) -> str:
     labels = [
-        f"{mode.name} {data.labels(number).values()[at].as_py()!r}"
+        f"{mode.name} {data.labels(number).take([at])[0].as_py()!r}"
         if at >= 0
         else f"a new {mode.name}"
         for number, (mode, at) in enumerate(zip(data.manifest.modes, cell.tolist(), strict=True))

@@ -50,7 +50,7 @@ class Side:
         if not (is_known := positions >= 0).any():
             raise InputError(
                 f"--side {info.name} has labels such as {labels[0].as_py()!r}, and the data set "
-                f"has none of them: its are like {data.labels(mode).values()[0].as_py()!r}. Put "
+                f"has none of them: its are like {data.labels(mode).take([0])[0].as_py()!r}. Put "
                 f"each {info.name}'s label in the table's first column."
             )
         if lacking := info.size - int(is_known.sum()):

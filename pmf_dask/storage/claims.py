@@ -142,6 +142,10 @@ def job_at(store: Store) -> Job | None:
     return None
 
 
+def holds_another(store: Store, recipe: dict[str, Any]) -> bool:
+    return (job := job_at(store)) is not None and job.recipe != json.loads(json.dumps(recipe))
+
+
 class BusyError(InputError):
     """A living job is writing there."""
 

@@ -6,7 +6,7 @@ import contextlib
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property
@@ -23,13 +23,13 @@ from pmf_dask.storage.arrays import (
     read_array,
     read_at,
     read_parts,
-    write_array,
     write_parts,
 )
 from pmf_dask.storage.manifest import Record
 from pmf_dask.storage.store import Store
 
 MOST_HELD = 2**22  # of one mode, by one task
+NUMBER_TYPES = pa.int64(), pa.uint64(), pa.float64()
 _TIME_TYPES = (
     pa.date32(),
     *(pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("us", "ns")),
@@ -68,8 +68,12 @@ class Labels:
         return len(self._values)
 
     @property
+    def kind(self) -> pa.DataType:
+        return self._values.type
+
+    @property
     def label_type(self) -> str:
-        return str(self._values.type)
+        return str(self.kind)
 
     def values(self) -> pa.Array:
         return self._values
@@ -77,6 +81,15 @@ class Labels:
     def parts(self) -> Iterator[pa.Array]:
         """The values, a few at a time."""
         yield self._values
+
+    def parts_where(self, is_wanted: NDArray[np.bool_]) -> Iterator[pa.Array]:
+        for part in self.parts():
+            yield part.filter(is_wanted[: len(part)])
+            is_wanted = is_wanted[len(part) :]
+
+    def mapped(self, function: Callable[[pa.Array], NDArray[Any]]) -> NDArray[Any]:
+        """`function` gives a number for each label of a part."""
+        return np.concatenate(list(map(function, self.parts())))
 
     def take(self, positions: NDArray[Any] | Sequence[int]) -> pa.Array:
         return self._values.take(positions)
@@ -136,7 +149,7 @@ class Labels:
 
 
 class StreamedLabels(Labels):
-    """Text, and too much of it to hold: each question is answered by reading it in parts."""
+    """Too many to hold as text: each question is answered by reading them in parts."""
 
     def __init__(self, store: Store, path: str, info: ModeInfo) -> None:
         super().__init__(pa.array([], _arrow_type(info.label_type)))
@@ -244,7 +257,7 @@ def parse_labels(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
 
 def natural_labels(text: pa.Array) -> pa.Array:
     """Distinct labels as the numbers or times that all of them spell, or else as they are."""
-    for kind in (pa.int64(), pa.uint64(), pa.float64(), *_TIME_TYPES):
+    for kind in (*NUMBER_TYPES, *_TIME_TYPES):
         typed = parse_labels(text, kind)
         if typed is not None:
             distinct = pa.types.is_integer(kind) or len(typed.unique()) == len(typed)
@@ -258,11 +271,19 @@ def _without_point_zero(text: pa.Array) -> pa.Array:
 
 def write_labels(store: Store, path: str, labels: Labels, dimension: str) -> str:
     """Store labels as one array that xarray reads as a coordinate, and return its checksum."""
-    values, kind = labels.values(), labels.values().type
-    if pa.types.is_temporal(kind):
-        values = (values.cast(pa.int32()) if pa.types.is_date(kind) else values).cast(pa.int64())
-    array = values.to_numpy(zero_copy_only=False)
-    return write_array(store, path, array, dimensions=[dimension], attributes=_attributes(kind))
+    return write_label_parts(store, path, labels.parts(), len(labels), labels.kind, dimension)
+
+
+def write_label_parts(
+    store: Store, path: str, parts: Iterable[pa.Array], size: int, kind: pa.DataType, dimension: str
+) -> str:
+    def stored(part: pa.Array) -> NDArray[Any]:
+        if pa.types.is_temporal(kind):
+            part = (part.cast(pa.int32()) if pa.types.is_date(kind) else part).cast(pa.int64())
+        return part.to_numpy(zero_copy_only=False)
+
+    options = {"dimensions": [dimension], "attributes": _attributes(kind)}
+    return write_parts(store, path, size, map(stored, parts), **options)
 
 
 def copy_labels(source: Store, origin: str, info: ModeInfo, target: Store, path: str) -> str:
@@ -282,7 +303,7 @@ def _attributes(kind: pa.DataType) -> dict[str, str]:
 
 def read_labels(store: Store, path: str, info: ModeInfo) -> Labels:
     kind = _arrow_type(info.label_type)
-    if is_text(kind) and info.size > MOST_HELD:
+    if kind != pa.int64() and info.size > MOST_HELD:
         return StreamedLabels(store, path, info)
     array = read_array(store, path, info.checksum)
     if is_text(kind):

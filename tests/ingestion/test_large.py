@@ -53,24 +53,60 @@ SPELLINGS = {
         f"u{user}" if user % 3 and file else f"{user}{'.0' * (file % 2)}"
     ),
     "leading zeros": lambda user, file: f"0{user}",
+    "zeros and one word": lambda user, file: f"0{user}" if (user, file) != (7, 3) else "guest",
+    "numbers and one word": lambda user, file: user if (user, file) != (7, 3) else "guest",
+    "unsigned": lambda user, file: user * (2**64 // 600),
+    "fractions": lambda user, file: f"{user / 4 - 20}",
+    "times": lambda user, file: pd.Timestamp(user * 10**9),
 }
 
 
-@pytest.mark.parametrize("kind", SPELLINGS)
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        *((kind, {"modes": ["user", "item"], "value": "value"}) for kind in SPELLINGS),
+        ("text", {"min_entries": ["user=25"]}),
+        ("several ways", {"same_labels": ["user", "item"]}),
+    ],
+)
 def test_labels_in_ranges_and_two_shuffles_give_the_same_data_set(
-    kind, small_limits, client, tmp_path, monkeypatch
+    kind, more, small_limits, client, tmp_path, monkeypatch
 ):
     source, spell = write_files(tmp_path / "in", SPELLINGS[kind]), SPELLINGS[kind]
-    test = pd.DataFrame({"user": [str(spell(n, 1)) for n in (4, 5, 999)], "item": 40, "value": 1})
+    test = pd.DataFrame(
+        {"user": [str(spell(n, 1)) for n in (*range(9), 999)], "item": 40, "value": 1}
+    )
     test.to_csv(tmp_path / "test.csv", index=False)
-    options = {"test": tmp_path / "test.csv", "unknown": "prior", "client": client}
+    options = {"test": tmp_path / "test.csv", "unknown": "prior", "client": client, **more}
     pmf.ingest(source, tmp_path / "whole", **options)
     small_limits()
+    monkeypatch.setattr(StreamedLabels, "values", None)
     ranges, encode = [], label_ranges.encode_in_order
     monkeypatch.setattr(label_ranges, "encode_in_order", lambda a: ranges.append(a) or encode(a))
     pmf.ingest(source, tmp_path / "ranges", **options)
-    assert (len(ranges) > 10) == (kind != "leading zeros")
+    assert (len(ranges) > 10) == (kind != "times")
     assert bits(tmp_path / "ranges") == bits(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_an_append_never_holds_the_old_labels(forgets, small_limits, client, tmp_path, monkeypatch):
+    source = write_files(tmp_path / "in", SPELLINGS["text"])
+    new = pd.DataFrame({"user": ["u2", "new", " u4", "a"], "item": [40, 1, 41, 2], "value": 1.0})
+    new.to_csv(tmp_path / "new.csv", index=False)
+    (tmp_path / "gone.csv").write_text("user\nu6\nü599\n")
+    options = {"forget": [f"user={tmp_path / 'gone.csv'}"] * forgets, "client": client}
+
+    def appended(name):
+        old = pmf.ingest(source, tmp_path / f"{name}-old", client=client)
+        data = pmf.ingest(tmp_path / "new.csv", tmp_path / name, append_to=old, **options)
+        manifest = DatasetReader.open(data).manifest
+        return manifest.modes, manifest.fingerprint, manifest.degree_checksums
+
+    expected = appended("held")
+    small_limits()
+    monkeypatch.setattr(StreamedLabels, "values", None)
+    assert appended("streamed") == expected
+    assert expected[0][0].size == 602 - 2 * forgets
 
 
 def test_streamed_labels_serve_a_fit_its_predictions_and_its_lists(
@@ -119,6 +155,19 @@ RECIPES = {
 
 
 @pytest.fixture
+def scanned(monkeypatch):
+    """How often each scanned batch was written."""
+    counts, put = Counter(), Store.put
+
+    def counted(store, key, *parts):
+        counts.update([(store / key).url] * key.startswith("scanned/"))
+        put(store, key, *parts)
+
+    monkeypatch.setattr(Store, "put", counted)
+    return counts
+
+
+@pytest.fixture
 def dying(client, tmp_path, monkeypatch):
     """Ingests, and dies before its stage `at`. Returns the names of the stages."""
     source, submit = write_files(tmp_path / "in", SPELLINGS["text"], 2), journal.Journal.submit
@@ -141,18 +190,14 @@ def dying(client, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_an_ingest_resumes_after_every_stage_and_repeats_none(recipe, dying, tmp_path, monkeypatch):
-    written, put = Counter(), Store.put
-    monkeypatch.setattr(
-        Store, "put", lambda s, k, *p: written.update([(s / k).url]) or put(s, k, *p)
-    )
+def test_an_ingest_resumes_after_every_stage_and_repeats_none(recipe, dying, scanned, tmp_path):
     steps = len(dying("straight", RECIPES[recipe]))
     for at in range(2, steps + 1):
         with pytest.raises(Interrupted):
             dying("resumed", RECIPES[recipe], at)
     dying("resumed", RECIPES[recipe])
     assert bits(tmp_path / "resumed") == bits(tmp_path / "straight")
-    assert {count for url, count in written.items() if "/scanned/" in url} == {1}
+    assert set(scanned.values()) == {1}
 
 
 @pytest.mark.parametrize("damaged", ["work/*/placed/*", "modes/0/labels/c/0"])
@@ -164,4 +209,22 @@ def test_an_ingest_starts_over_if_what_it_kept_is_damaged(damaged, dying, tmp_pa
     with caplog.at_level(logging.WARNING):
         dying("resumed", {})
     assert "Starting over" in caplog.text
+    assert bits(tmp_path / "resumed") == bits(tmp_path / "straight")
+
+
+def test_an_ingest_of_views_resumes(scanned, client, tmp_path, monkeypatch):
+    views = {name: write_files(tmp_path / name, SPELLINGS["text"], 1) for name in "ab"}
+    pmf.ingest(None, tmp_path / "straight", view=views, client=client)
+    check = stages.Attempt.check
+
+    def die_in_the_second(attempt, manifest):
+        if attempt.out.url.endswith("1") and not attempt.resumes:
+            raise Interrupted
+        check(attempt, manifest)
+
+    monkeypatch.setattr(stages.Attempt, "check", die_in_the_second)
+    with pytest.raises(Interrupted):
+        pmf.ingest(None, tmp_path / "resumed", view=views, client=client)
+    pmf.ingest(None, tmp_path / "resumed", view=views, client=client)
+    assert list(scanned.values()) == [1] * 4
     assert bits(tmp_path / "resumed") == bits(tmp_path / "straight")
