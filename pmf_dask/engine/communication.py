@@ -1,6 +1,6 @@
 """How the workers of a fit talk to each other.
 
-Messages go over Dask's own connections. A task for each would cost milliseconds of the scheduler's
+Messages go over Dask's connections, one to each peer. A task for each would cost milliseconds of the scheduler's
 time, several times a sweep.
 """
 
@@ -10,13 +10,15 @@ import asyncio
 import concurrent.futures
 import itertools
 import threading
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from pmf_dask.engine.watch import RetryableError
 
 if TYPE_CHECKING:
     from distributed import Worker
+    from distributed.comm import Comm
 
 LEADER = 0  # computes the global values, so that workers with different CPUs cannot disagree
 
@@ -113,15 +115,15 @@ class WorkerCommunicator:
         self._mailbox, self._check = mailbox, check
         self._channels = itertools.count()
         self._sending: list[concurrent.futures.Future[None]] = []
+        self._connections: dict[int, Comm] = {}
+        self._locks: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def open(self) -> int:
         self._look()
         return next(self._channels)
 
     def send(self, member: int, channel: int, turn: int, message: Any) -> None:
-        sending = self._send(member, (self._epoch, self.me, channel, turn), message)
-        loop = self._worker.loop.asyncio_loop  # type: ignore[attr-defined]
-        self._sending.append(asyncio.run_coroutine_threadsafe(sending, loop))
+        self._start(self._send(member, (self._epoch, self.me, channel, turn), message))
 
     def receive(self, member: int, channel: int, turn: int) -> Any:
         return self._mailbox.take((self._epoch, member, channel, turn), self._look)
@@ -132,29 +134,55 @@ class WorkerCommunicator:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """Dask goes on dialling a dead peer, so this does not simply wait for the last messages."""
         try:
+            for member in range(self.size) if kind is None else ():
+                self._start(self._await_receipt(member))
             while self._sending and kind is None:
                 concurrent.futures.wait(self._sending, _PATIENCE)
                 self._look()
         finally:
             for sending in self._sending:
                 sending.cancel()
+            self._start(self._hang_up())
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        loop = self._worker.loop.asyncio_loop  # type: ignore[attr-defined]
+        self._sending.append(asyncio.run_coroutine_threadsafe(work, loop))
 
     def _look(self) -> None:
         self._check()
-        for sending in [own for own in self._sending if own.done()]:
-            self._sending.remove(sending)
-            try:
+        try:
+            for sending in [own for own in self._sending if own.done()]:
+                self._sending.remove(sending)
                 sending.result()
-            except (OSError, RuntimeError, concurrent.futures.CancelledError) as error:
-                raise RetryableError(
-                    f"The worker at {self._worker.address} cannot reach another: {error}"
-                ) from error
+            if any(own.closed() for own in list(self._connections.values())):
+                raise ConnectionError("the connection has closed")
+        except (OSError, RuntimeError, concurrent.futures.CancelledError) as error:
+            raise RetryableError(
+                f"The worker at {self._worker.address} cannot reach another: {error}"
+            ) from error
 
     async def _send(self, member: int, key: Key, message: Any) -> None:
-        from distributed.protocol import Serialize  # a chain in memory never imports Dask
+        """A reply to each would cost both ends half as much again."""
+        from distributed.comm import connect  # a chain in memory never imports Dask
+        from distributed.protocol import Serialize
 
-        handler = getattr(self._worker.rpc(self._addresses[member]), HANDLER)
-        await handler(group=self._group, key=key, message=Serialize(Envelope(message)))
+        content = {"group": self._group, "key": key, "message": Serialize(Envelope(message))}
+        async with self._locks[member]:
+            if member not in self._connections:
+                security = self._worker.connection_args
+                self._connections[member] = await connect(self._addresses[member], **security)
+            await self._connections[member].write({"op": HANDLER, "reply": False, **content})
+
+    async def _await_receipt(self, member: int) -> None:
+        async with self._locks[member]:
+            if connection := self._connections.get(member):
+                await connection.write({"op": "echo"})
+                await connection.read()
+                self._connections.pop(member).abort()
+
+    async def _hang_up(self) -> None:
+        for connection in self._connections.values():
+            connection.abort()
 
 
 class Envelope:
