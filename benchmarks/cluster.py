@@ -40,6 +40,11 @@ LINKS = [  # the data, its fit on two workers of one thread, and its sweeps
 ]
 FREE, SHAPED = 100, (0.6, 0.15)  # Gbit/s. 0.6 is to one core as 10 is to sixteen
 TEN_BILLION = [(50_000_000, 500_000), (50_000_000, 1_000_000), (10_000_000, 200_000)]
+# Dask's monitors, in the scheduler and the nannies too, would take from the two workers' cores.
+_UNWATCHED = {
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
+}
 _PORT, _HOSTS = 8786, ("127.0.0.10", "127.0.0.11")  # in our own namespace
 
 
@@ -79,10 +84,10 @@ def shaped_cluster(bench: Bench) -> Iterator[str]:
     for line in lines:
         subprocess.run(line.split(), check=True)
     with Processes(bench.work / "logs", grace_seconds=0) as processes:
-        processes.start("scheduler", scheduler_command(_PORT), {})
+        processes.start("scheduler", scheduler_command(_PORT), _UNWATCHED)
         address, sizes = f"tcp://{HOST}:{_PORT}", ("--nthreads", 1, "--memory-limit", "4GB")
         for host in _HOSTS:
-            processes.start(host, worker_command(address, *sizes, host=host), {})
+            processes.start(host, worker_command(address, *sizes, host=host), _UNWATCHED)
         with Client(address, timeout=60) as client:
             client.wait_for_workers(len(_HOSTS))
         yield address

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,24 +14,29 @@ from benchmarks.speed import GIBBS
 
 FIT = f"{GIBBS} --chains 1 --sweeps 20 --warmup 15 --threads 2 --memory-limit 12GB"
 LABELS, ITEMS, _AT_ONCE = 50 * 10**6, 10_000, 10**6
+_REPEATS = 3
 
 
 def billion(bench: Bench) -> None:
-    print_head(
-        "Data", "Entries", "Ingest s", "Fit s", "s a sweep", "ns an entry", "Peak MB", "RMSE"
-    )
-    for name in ("ratings 1b", "ratings 10m"):
-        train, test = (bench.split(name) / f"{part}.parquet" for part in ("train", "test"))
-        out, workers = (
-            train.parent.with_suffix(".tested.zarr"),
-            ("--workers", 2, "--memory-limit", "6GB"),
-        )
-        data = bench.product("ingest", train, "--test", test, "--out", out, *workers)
-        run, entries = bench.fit(out, FIT), data["training_entries"]
-        sweep, scores = run["seconds_per_sweep"], (run["peak_mb"], run["heldout"]["rmse"])
-        print_row(
-            name, entries, data["seconds"], run["seconds"], sweep, sweep / entries * 1e9, *scores
-        )
+    """Cores drift, so the small fit runs both before and after, and its median counts."""
+    small, large = (_ingested(bench, name) for name in ("ratings 10m", "ratings 1b"))
+    order = [small] * _REPEATS + [large] + [small] * _REPEATS
+    runs = [bench.fit(data["dataset"], FIT) for data in order]
+    its_run, costs = runs.pop(_REPEATS), []
+    usual = sorted(runs, key=lambda run: run["seconds_per_sweep"])[len(runs) // 2 - 1]
+    print_head("Entries", "Ingest s", "Fit s", "s a sweep", "ns an entry", "Peak MB", "RMSE")
+    for data, run in ((small, usual), (large, its_run)):
+        entries, sweep = data["training_entries"], run["seconds_per_sweep"]
+        costs.append(sweep / entries * 1e9)
+        scores = run["peak_mb"], run["heldout"]["rmse"]
+        print_row(entries, data["seconds"], run["seconds"], sweep, costs[-1], *scores)
+    print(f"\nAn entry costs {costs[1] / costs[0]:.2f} times as much.\n")
+
+
+def _ingested(bench: Bench, name: str) -> dict[str, Any]:
+    train, test = (bench.split(name) / f"{part}.parquet" for part in ("train", "test"))
+    out, workers = f"{train.parent}.tested.zarr", ("--workers", 2, "--memory-limit", "6GB")
+    return bench.product("ingest", train, "--test", test, "--out", out, *workers)
 
 
 def labels(bench: Bench) -> None:

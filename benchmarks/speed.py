@@ -21,7 +21,7 @@ BESIDE_PEERS = [  # the data, the rank, our fit and its sweeps, and each peer's 
 ]
 ON_WORKERS = [("ratings 10m", GIBBS, 20), ("ratings 10m", VBMF, 16), ("counts 10m", POISSON, 40)]
 ON_THREADS = [*ON_WORKERS, ("counts 10m", f"{POISSON} --method gibbs", 16)]
-PAIRS, FEWEST_KEPT = 3, 15
+PAIRS, FEWEST_KEPT = 5, 15
 WORKER = "--threads 1 --memory-limit 2GB"
 
 

@@ -2,33 +2,18 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
+from typing import Any, cast
 
 from threadpoolctl import ThreadpoolController
 
-_lock = threading.Lock()
-_limit = ExitStack()
-_users = 0
+from pmf_dask.engine.process_wide import process_wide
 
 
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """The limit is the whole process's, so it is lifted only when its last user leaves."""
-    global _users
-    with _lock:
-        if not _users:
-            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _limit.close()
+@process_wide
+def one_blas_thread() -> AbstractContextManager[Any]:
+    return cast(AbstractContextManager[Any], _controller().limit(limits=1, user_api="blas"))
 
 
 @cache

@@ -1,7 +1,7 @@
 """How the workers of a fit talk to each other.
 
-Messages go over Dask's connections, one to each peer. A task for each would cost milliseconds of the scheduler's
-time, several times a sweep.
+Messages go over Dask's connections, one to each peer. A task for each would cost milliseconds of
+the scheduler's time, several times a sweep.
 """
 
 from __future__ import annotations

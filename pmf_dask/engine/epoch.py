@@ -11,12 +11,13 @@ import numpy as np
 from distributed import secede
 from numba.core import event
 
+from pmf_dask.engine.allocator import release_freed_memory, reusing_freed_memory
 from pmf_dask.engine.blas import one_blas_thread
 from pmf_dask.engine.communication import LEADER, WorkerCommunicator
 from pmf_dask.engine.scratch import ScratchFile
 from pmf_dask.engine.shard import Shard
 from pmf_dask.engine.sweep import Sweeper
-from pmf_dask.engine.worker_state import WorkerState, occupied, release_freed_memory
+from pmf_dask.engine.worker_state import WorkerState, occupied
 from pmf_dask.models.protocol import Globals, Rows
 from pmf_dask.storage.checkpoints import (
     PACKETS,
@@ -96,6 +97,7 @@ def run_epoch(group: str, epoch: Epoch) -> EpochPart:
         ) as comm,
         ThreadPoolExecutor(state.assignment.budget.capacity.threads, "pmf-dask") as pool,
         one_blas_thread(),
+        reusing_freed_memory(),
         np.errstate(all="ignore"),  # every step's result is checked
         event.install_listener("numba:compiler_lock", _CompileClock()) as compiling,
     ):

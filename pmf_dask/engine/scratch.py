@@ -43,18 +43,24 @@ class ScratchFile:
         self._reader, self._ahead = ThreadPoolExecutor(1), dict[Hashable, Future[bytes]]()
         self._end, self._lock = 0, threading.Lock()
 
+    @property
+    def has_room(self) -> bool:
+        return self._end < self._room
+
     def put(self, key: Hashable, parts: list[BlockEntries]) -> None:
-        if self._end >= self._room:
-            return
         packed = [[_packed(array) for array in part] for part in parts]
         described = [
             (type(part), [_Field(a.shape, a.dtype, len(p)) for a, p in zip(part, own, strict=True)])
             for part, own in zip(parts, packed, strict=True)
         ]
-        with self._lock, contextlib.suppress(OSError):
-            self._file.seek(self._end)
-            size = self._file.write(b"".join(array for own in packed for array in own))
-            self._file.flush()
+        with self._lock:
+            try:
+                self._file.seek(self._end)
+                size = self._file.write(b"".join(array for own in packed for array in own))
+                self._file.flush()
+            except OSError:
+                self._room = 0
+                return
             self._places[key], self._end = _Place(self._end, size, described), self._end + size
 
     def read_ahead(self, key: Hashable) -> None:

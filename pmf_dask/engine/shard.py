@@ -34,7 +34,7 @@ class Shard:
         """`cells` is (n, order): further cells whose rows this member must hold.
 
         The blocks in `streamed`, each (mode, number), are read whenever they are needed: from
-        `scratch` once they are there.
+        `scratch` if they found room there.
         """
         self.model, self.partition, self.member, self._read = model, partition, member, read
         self.grid, self._scratch, layout = partition.grid, scratch, model.layout
@@ -67,16 +67,20 @@ class Shard:
                 self._entries[key] = entries
 
         def renumber(key: tuple[int, int]) -> None:
-            self._entries[key] = self._renumbered(*key, self._entries[key])
+            if key not in streamed:
+                self._entries[key] = self._renumbered(*key, self._entries[key])
+            elif scratch and scratch.has_room:
+                scratch.put(key, self._renumbered(*key, self._load(*key)))
 
-        list(pool.map(load, [(mode, n) for mode in self.modes for n in self.tiles[mode]]))
+        keys = [(mode, number) for mode in self.modes for number in self.tiles[mode]]
+        list(pool.map(load, keys))
         self.held = [np.flatnonzero(flags).astype(np.int32) for flags in wanted]
         self._offsets = np.cumsum([0, *map(len, self.held)]).tolist()
         self._place_of = [
             np.cumsum(flags, dtype=np.int32) + (offset - 1)
             for flags, offset in zip(wanted, self._offsets, strict=False)
         ]
-        list(pool.map(renumber, list(self._entries)))
+        list(pool.map(renumber, keys))
         self.cells = np.column_stack([self._place_of[m][cells[:, m]] for m in self.modes])
 
     @property
@@ -91,10 +95,7 @@ class Shard:
         """Those of each tile that this member has of a block."""
         key = mode, number
         found = self._entries.get(key) or (self._scratch and self._scratch.get(key))
-        if not found:
-            found = self._renumbered(*key, self._load(*key))
-            if self._scratch:
-                self._scratch.put(key, found)
+        found = found or self._renumbered(*key, self._load(*key))
         return [found] if self._has_views else found
 
     def close(self) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import ctypes
 import gc
 import socket
 import threading
@@ -18,11 +17,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
-import pyarrow as pa
 from distributed import Worker, get_worker
 from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 
+from pmf_dask.engine.allocator import release_freed_memory
 from pmf_dask.engine.communication import HANDLER, Envelope, Mailbox
 from pmf_dask.engine.memory import USABLE_SHARE, Budget
 from pmf_dask.engine.partition import Partition
@@ -155,13 +154,6 @@ def occupied(group: str, epoch: str) -> Iterator[WorkerState]:
 async def tear_down(group: str, dask_worker: Worker) -> None:
     """Stop the group's epoch, and wait a little for its memory."""
     await asyncio.to_thread(_close, dask_worker, group)
-
-
-def release_freed_memory() -> None:
-    """Allocators keep what was freed, but Dask counts it against the worker's limit."""
-    pa.default_memory_pool().release_unused()
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has this
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _close(worker: Worker, group: str) -> None:

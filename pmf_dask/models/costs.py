@@ -12,7 +12,7 @@ _LATENT = 15.0  # for an entry
 
 def joint_costs(rank: int, others: int = 1) -> Costs:
     """Of a draw by a Cholesky factor. Each entry has `others` rows."""
-    return Costs(0.025 * rank**2 + 0.3 * rank * others, 0.003 * rank**3 + 0.7 * rank**2)
+    return Costs(0.02 * rank**2 + 0.3 * rank * others, 0.003 * rank**3 + 0.7 * rank**2)
 
 
 def gaussian_costs(

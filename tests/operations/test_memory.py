@@ -1,7 +1,13 @@
 """The memory plan, and streaming."""
 
 import json
+import os
+import platform
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -54,23 +60,34 @@ def test_the_plan_matches_what_a_worker_holds_and_that_falls_with_more(name, spa
     assert held[2] < 0.6 * held[0]
 
 
+@pytest.fixture
+def streaming(data, monkeypatch):
+    """Leaves room for half the blocks. Lists those read from the data set, and from scratch."""
+
+    def tighten(options):
+        (needs,) = pmf.memory_plan(data, **options)["workers"]
+        tight = needs["total"] - needs["process"] - needs["blocks"] // 2
+
+        def capacities(addresses, surveys):
+            return [Capacity(addresses[0], 2, 10**12, 10**12, taken=10**12 - tight)]
+
+        reads, load = [], Shard._load
+        streams, read = [], ScratchFile._read
+        monkeypatch.setattr(scratch, "_is_in_memory", lambda _: False)
+        monkeypatch.setattr(ScratchFile, "_read", lambda *a: streams.append(a[1]) or read(*a))
+        monkeypatch.setattr(memory, "_result_bytes", lambda *_: 0)  # more than tiny blocks take
+        monkeypatch.setattr(group, "_capacities", capacities)
+        monkeypatch.setattr(Shard, "_load", lambda *a: reads.append(a[1:]) or load(*a))
+        return reads, streams
+
+    return tighten
+
+
 @pytest.mark.parametrize("name", FITS)
-def test_streaming_changes_no_bit(name, data, client, tmp_path, monkeypatch):
+def test_streaming_changes_no_bit(name, streaming, data, client, tmp_path):
     options = {"model": name, "rank": 3, "sweeps": 4, "chains": 1, "client": client}
     whole = pmf.fit(data, tmp_path / "whole", **options)
-    (needs,) = pmf.memory_plan(data, **options)["workers"]
-    tight = needs["total"] - needs["process"] - needs["blocks"] // 2
-
-    def capacities(addresses, surveys):
-        return [Capacity(addresses[0], 2, 10**12, 10**12, taken=10**12 - tight)]
-
-    reads, load = [], Shard._load
-    streams, read = [], ScratchFile._read
-    monkeypatch.setattr(scratch, "_is_in_memory", lambda _: False)
-    monkeypatch.setattr(ScratchFile, "_read", lambda *a: streams.append(a[1]) or read(*a))
-    monkeypatch.setattr(memory, "_result_bytes", lambda *_: 0)  # more than tiny blocks take
-    monkeypatch.setattr(group, "_capacities", capacities)
-    monkeypatch.setattr(Shard, "_load", lambda *a: reads.append(a[1:]) or load(*a))
+    reads, streams = streaming(options)
     assert bits(pmf.fit(data, tmp_path / "streamed", **options)) == bits(whole)
     assert len(reads) == len(set(reads)) > len(set(streams)) > 0
     assert len(streams) >= 3 * len(set(streams))
@@ -95,3 +112,44 @@ def test_the_limit_that_a_refusal_suggests_is_enough(sparse):
 def test_the_command_plans_for_a_cluster_that_does_not_exist(data):
     done = command("memory-plan", data, "--workers", 64, "--memory-limit", "8GB", "--json")
     assert [worker["limit"] for worker in json.loads(done.stdout)["workers"]] == [8 * 10**9] * 64
+
+
+PAGE_FAULTS = """
+import resource
+import numpy as np
+from pmf_dask.engine.allocator import reusing_freed_memory
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(20):
+        np.ones(2**18)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+with reusing_freed_memory():
+    with reusing_freed_memory():
+        pass
+    print(faults())
+print(faults())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="another allocator")
+def test_under_a_nanny_freed_arrays_are_reused_while_a_fit_runs():
+    nanny = os.environ | {"MALLOC_TRIM_THRESHOLD_": "65536"}
+    counts = subprocess.check_output([sys.executable, "-c", PAGE_FAULTS], env=nanny)
+    during, after = map(int, counts.split())
+    assert after > 10 * during
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_streamed_blocks_that_a_full_disk_refuses_come_from_the_data_set(
+    streaming, data, client, tmp_path, monkeypatch
+):
+    options = {"model": "bpmf", "rank": 3, "sweeps": 4, "chains": 1, "client": client}
+    whole = pmf.fit(data, tmp_path / "whole", **options)
+    reads, streams = streaming(options)
+    with Path("/dev/full").open("r+b") as full:
+        monkeypatch.setattr(scratch, "tempfile", SimpleNamespace(TemporaryFile=lambda dir: full))
+        assert bits(pmf.fit(data, tmp_path / "streamed", **options)) == bits(whole)
+    assert len(reads) > len(set(reads))
+    assert not streams
