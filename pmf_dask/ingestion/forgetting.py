@@ -41,7 +41,7 @@ class Forgotten:
     def of_mode(self, mode: str, labels: Labels) -> NDArray[np.bool_]:
         if mode not in self.hashes:
             return np.zeros(len(labels), bool)
-        return labels.mapped(lambda part: self.among(mode, part))
+        return labels.mapped(lambda part: self.among(mode, part), bool)
 
     def without(self, table: pa.Table) -> pa.Table:
         """Its columns are named after the modes."""

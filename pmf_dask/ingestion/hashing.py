@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pmf_dask.storage.dataset import DatasetReader
-from pmf_dask.storage.labels import Labels, is_text, label_key, label_text
+from pmf_dask.storage.labels import is_text, label_key, label_text
 
 Hashes = NDArray[np.uint64]
 
@@ -47,12 +48,9 @@ def hash_labels(labels: pa.Array, mode: int) -> Hashes:
     return mix(mix(hashes) + np.uint64(mode))
 
 
-def hash_mode(labels: Labels, mode: int) -> Hashes:
-    return labels.mapped(lambda part: hash_labels(part, mode))
-
-
 def label_hashes(data: DatasetReader) -> list[Hashes]:
-    return [hash_mode(data.labels(mode), mode) for mode in range(len(data.shape))]
+    modes = range(len(data.shape))
+    return [data.labels(m).mapped(partial(hash_labels, mode=m), np.uint64) for m in modes]
 
 
 def hash_cells(index: NDArray[np.int32], label_hashes: Sequence[Hashes]) -> Hashes:

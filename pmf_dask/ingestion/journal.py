@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 from distributed import Client, Future
 
+from pmf_dask.engine.allocator import release_freed_memory
 from pmf_dask.engine.tasks import in_turn, stage_name, submit, unwrap
 from pmf_dask.engine.watch import Watch
 from pmf_dask.ingestion.scratch import ScratchError, as_bytes, as_columns, get_sealed, sealed
@@ -28,6 +29,7 @@ from pmf_dask.storage.store import Store
 T = TypeVar("T")
 
 _WORD = 8
+_LARGE = 2**26  # bytes of a result, whose making has left much freed memory
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _OURS = ("pmf_dask.ingestion.", "pmf_dask.storage.")
 
@@ -77,6 +79,8 @@ def _once(store: Store, key: str, call: Callable[..., T], **remote: Any) -> T:
     text = json.dumps(_encoded(result, buffers)).encode()
     text += b" " * (-len(text) % _WORD)
     store.put(key, *sealed(len(text).to_bytes(_WORD, "little"), text, *buffers))
+    if sum(map(len, buffers)) > _LARGE:
+        release_freed_memory()
     return result
 
 

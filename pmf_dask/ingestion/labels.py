@@ -120,6 +120,15 @@ def with_tested(
     return Vocabulary(totals, placed, hashes, label_text(text), _are_later(text, ranked, mode))
 
 
+def places_of(stays: NDArray[np.bool_], nowhere: int) -> NDArray[np.int32]:
+    """Of rows among those that stay. In place, since they may be many."""
+    places = stays.astype(np.int32)
+    np.cumsum(places, out=places)
+    places -= 1
+    places[~stays] = nowhere
+    return places
+
+
 def _are_later(others: pa.Array, ranked: pa.Array, mode: Mode) -> NDArray[np.bool_]:
     is_time = mode.ordered or pa.types.is_temporal(ranked.type)
     if len(others) and is_time and not is_text(ranked.type):

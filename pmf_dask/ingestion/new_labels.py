@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,15 +11,21 @@ from numpy.typing import NDArray
 
 from pmf_dask.errors import CannotAppendError
 from pmf_dask.ingestion.forgetting import Forgotten
-from pmf_dask.ingestion.hashing import hash_mode
-from pmf_dask.ingestion.labels import ModeTotals, Spellings, Vocabulary, arrange, merge_labels
+from pmf_dask.ingestion.hashing import Hashes, hash_labels
+from pmf_dask.ingestion.labels import (
+    ModeTotals,
+    Spellings,
+    Vocabulary,
+    arrange,
+    merge_labels,
+    places_of,
+)
 from pmf_dask.ingestion.layout import Mode
 from pmf_dask.ingestion.options import max_empty_rows
 from pmf_dask.ingestion.scan import Chunk
 from pmf_dask.storage.dataset import DatasetReader
 from pmf_dask.storage.labels import (
     label_text,
-    read_labels,
     write_label_parts,
 )
 from pmf_dask.storage.store import Store
@@ -39,10 +45,11 @@ def extend_vocabulary(
     is_gone, stays = forgotten.of_mode(mode.name, known), np.ones(len(known), bool)
     if empty is not None and not (mode.ordered or mode.extent):
         stays = ~(is_gone | empty[mode.number])
-    places = np.where(stays, np.cumsum(stays, dtype=np.int32) - 1, -1)
+    moved = None if empty is None else places_of(stays, -1)
     found = Spellings.of(merge_labels(work, mode.number, chunks, mode.siblings))
     positions = known.positions(found.chosen)
-    positions = np.where(positions < 0, -1, places[positions])
+    if moved is not None:
+        positions, moved[is_gone] = np.where(positions < 0, -1, moved[positions]), -1
     parts, size, kind = known.parts_where(stays), int(np.count_nonzero(stays)), known.kind
     if len(is_new := np.flatnonzero(positions < 0)):
         most_empty = max_empty_rows(old.manifest.training_entries, len(old.shape))
@@ -56,14 +63,19 @@ def extend_vocabulary(
             new, after = arrange(new, mode, most_empty)
         positions[is_new], parts = size + after, itertools.chain(parts, [new])
         size, kind = size + len(new), new.type
-    checksum = write_label_parts(out, path, parts, size, kind, mode.name)
+    hashes = np.empty(size, np.uint64)
+
+    def hashed(rest: Hashes) -> Iterator[pa.Array]:
+        for part in parts:
+            rest[: len(part)], rest = hash_labels(part, mode.number), rest[len(part) :]
+            yield part
+
+    checksum = write_label_parts(out, path, hashed(hashes), size, kind, mode.name)
     changes = {"size": size, "label_type": str(kind), "checksum": checksum}
     info, none = old.manifest.modes[mode.number].model_copy(update=changes), np.empty(0, np.int32)
-    hashes = hash_mode(read_labels(out, path, info), mode.number)
     totals = ModeTotals(info, int(hashes.sum()), found.respelled().notes(mode.name))
-    placed, moved = (positions[found.codes], none), np.where(is_gone, -1, places)
-    beyond = pa.array([], pa.string()), none > 0
-    return Vocabulary(totals, placed, hashes, *beyond, None if empty is None else moved)
+    placed = positions[found.codes], none
+    return Vocabulary(totals, placed, hashes, pa.array([], pa.string()), none > 0, moved)
 
 
 def _after(

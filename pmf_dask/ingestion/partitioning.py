@@ -203,10 +203,10 @@ def entry_sum(entries: Entries, cells: Hashes) -> int:
 
 def count_rows(stored: Sequence[Pile], piles: Piles, shape: Sequence[int]) -> list[NDArray[Any]]:
     """By mode, each row's cells."""
-    counts = [np.zeros(size, np.int64) for size in shape]
+    counts = [np.zeros(size, np.int32) for size in shape]
     for pile in stored:
         for own, rows in zip(counts, piles.get(pile)["index"].T, strict=True):
-            np.add.at(own, rows.astype(np.intp), 1)
+            np.add.at(own, rows.astype(np.intp), np.int32(1))
     return counts
 
 

@@ -17,7 +17,8 @@ from pmf_dask.ingestion.entries import (
     pick,
     sort_by_cell,
 )
-from pmf_dask.ingestion.labels import ModeTotals, Vocabulary
+from pmf_dask.ingestion.labels import ModeTotals, Vocabulary, places_of
+from pmf_dask.ingestion.options import TASK_ENTRIES
 from pmf_dask.ingestion.scratch import get_columns, put_columns
 from pmf_dask.storage.dataset import Role
 from pmf_dask.storage.labels import (
@@ -75,16 +76,15 @@ def without_rare(
     parts, name = every.parts_where(kept), old.totals.info.name
     checksum = write_label_parts(out, path, parts, size, every.kind, name)
     info = old.totals.info.model_copy(update={"size": size, "checksum": checksum})
-    is_tested = np.zeros(len(old.hashes), bool)
-    is_tested[old.positions[1]] = True
     # Only a test source's cells outlast their rows, so all other dropped rows share one position.
-    named = np.flatnonzero(is_tested[: len(kept)] & ~kept)
+    kept, tested = np.pad(kept, (0, len(old.beyond))), np.unique(old.positions[1])
+    outside = tested[~kept[tested]]
+    named = outside[: len(outside) - len(old.beyond)]
     beyond = pa.concat_arrays([label_text(every.take(named)), old.beyond])
-    order = np.append(named, np.arange(len(kept), len(old.hashes)))
-    moved = np.full(len(old.hashes), size + len(beyond), np.int32)
-    moved[: len(kept)][kept] = np.arange(size, dtype=np.int32)
-    moved[order] = size + np.arange(len(order))
-    hashes = np.concatenate([old.hashes[: len(kept)][kept], old.hashes[order], np.zeros(1, "u8")])
+    moved, hashes = places_of(kept, size + len(beyond)), np.zeros(size + len(beyond) + 1, np.uint64)
+    moved[outside] = size + np.arange(len(outside))
+    for part in (slice(at, at + TASK_ENTRIES) for at in range(0, len(moved), TASK_ENTRIES)):
+        hashes[moved[part]] = old.hashes[part]
     totals = ModeTotals(info, int(hashes[:size].sum()))
     positions = (
         moved if old.positions[0] is None else moved[old.positions[0]],

@@ -267,7 +267,7 @@ def write_segments(
         entries = _joined([piles.get(pile) for own in resolved for pile in getattr(own, name)])
         rows, masked = entries["index"][:, mode], stored_roles(entries) != Role.TRAINING.value
         numbers = block_numbers(rows, entries, vocabularies, spans)
-        degree += sign * np.bincount(rows[~masked], minlength=size)
+        np.add.at(degree, rows[~masked].astype(np.intp), sign)
         np.add.at(counts, (masked.view(np.uint8), numbers), sign)
     order = np.argsort(numbers, kind="stable")
     parts = np.split(pick(entries, order), np.searchsorted(numbers[order], range(1, len(spans))))

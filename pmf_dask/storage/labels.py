@@ -87,9 +87,13 @@ class Labels:
             yield part.filter(is_wanted[: len(part)])
             is_wanted = is_wanted[len(part) :]
 
-    def mapped(self, function: Callable[[pa.Array], NDArray[Any]]) -> NDArray[Any]:
+    def mapped(self, function: Callable[[pa.Array], NDArray[Any]], dtype: type) -> NDArray[Any]:
         """`function` gives a number for each label of a part."""
-        return np.concatenate(list(map(function, self.parts())))
+        numbers: NDArray[Any] = np.empty(len(self), dtype)
+        rest = numbers
+        for part in self.parts():
+            rest[: len(part)], rest = function(part), rest[len(part) :]
+        return numbers
 
     def take(self, positions: NDArray[Any] | Sequence[int]) -> pa.Array:
         return self._values.take(positions)
